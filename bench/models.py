@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from bench import data
+from bench.zoo import as_if_trained
 
 Samples = tuple[torch.Tensor, ...]
 TOKENS = 64
@@ -24,11 +25,19 @@ class Logits(nn.Module):
         return self.model(*inputs).logits
 
 
-def _timm(name: str, pretrained: bool = True) -> nn.Module:
+def _timm(name: str) -> nn.Module:
+    import timm
+
+    return timm.create_model(name, pretrained=True)
+
+
+def _mobilenet() -> nn.Module:
+    """Random weights, with fitted batch norms: fresh ones give no biases, and tools drop those."""
     import timm
 
     torch.manual_seed(0)
-    return timm.create_model(name, pretrained=pretrained)
+    model = timm.create_model("mobilenetv2_100")
+    return as_if_trained(model, data.images("calibration", step=25)[0])
 
 
 def _vit() -> nn.Module:
@@ -75,7 +84,7 @@ class Model:
 MODELS = {
     "resnet18": Model(lambda: _timm("resnet18.a1_in1k"), _images()),
     "resnet50": Model(lambda: _timm("resnet50.a1_in1k"), _images()),
-    "mobilenetv2": Model(lambda: _timm("mobilenetv2_100", False), _images(), trained=False),
+    "mobilenetv2": Model(_mobilenet, _images(), trained=False),
     "vit": Model(_vit, _images(((0.5,) * 3, (0.5,) * 3)), transformer=True),
     "distilbert": Model(_distilbert, _sentences, transformer=True),
 }

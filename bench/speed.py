@@ -8,7 +8,7 @@ Each stage adds to results.json in the work folder, so stages can be run one at 
 import argparse
 import functools
 import json
-import resource
+import re
 import subprocess
 import sys
 import time
@@ -32,6 +32,11 @@ def record(work: Path, model: str, contender: str, **facts: object) -> None:
     print(model, contender, facts, file=sys.stderr)
 
 
+def peak_memory() -> int:
+    """This process's own. `getrusage` would count its parent's from before the fork too."""
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
+
+
 def make_here(options: argparse.Namespace, name: str, contenders: list[str]) -> None:
     """From the loaded model and data to the first result, with the tool's own imports."""
     [contender], entry = contenders, MODELS[name]
@@ -41,7 +46,7 @@ def make_here(options: argparse.Namespace, name: str, contenders: list[str]) -> 
     run, save = CONTENDERS[contender].make(model, data, entry.transformer, file)
     run(*(x[:1].clone() for x in data))
     seconds = time.perf_counter() - start
-    memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    memory = peak_memory()
     save()
     weights = file.with_suffix(".bin") if file.suffix == ".xml" else file
     record(

@@ -20,7 +20,6 @@ from qfx.io import saved, varying
 from qfx.io.atomic import PathLike, check_writable, replacing
 from qfx.io.batches import Batches, Inputs, Parameters, to_call
 from qfx.io.foreign import adopt
-from qfx.io.onnx import import_onnx
 from qfx.ir.module import Module, device_of
 from qfx.ir.partial import Partial
 from qfx.passes import Pipeline, recipes
@@ -176,6 +175,8 @@ def load(path: PathLike) -> GraphModule:
 
 def _module(model: Any) -> nn.Module:
     if isinstance(model, str | Path) and Path(model).suffix.lower() == ".onnx":
+        from qfx.io.onnx import import_onnx  # Importing `onnx` takes most of a second.
+
         return import_onnx(model)
     capturing.check_model(model)
     return model

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import onnx
@@ -29,6 +30,13 @@ def unsigned(grid: Grid) -> Grid:
     return dataclasses.replace(grid, dtype=torch.uint8, **shifted)
 
 
+def _saturates_at(grid: Grid, low: float, high: float) -> bool:
+    """Whether a Q gives the same integers with and without a clamp to these bounds before it."""
+    info = torch.iinfo(grid.dtype)
+    lowest, highest = ((end - grid.zero_point) * grid.scale for end in (info.min, info.max))
+    return bool(((low < lowest + grid.scale / 4) & (high > highest - grid.scale / 4)).all())
+
+
 class CpuBuilder(OnnxBuilder):
     """Holds int8 activations as uint8, which is what x86 kernels take.
 
@@ -42,8 +50,24 @@ class CpuBuilder(OnnxBuilder):
         self.name, self.saturates = name, saturates
         self.work: dict[str, tuple[str, Any]] = {}
         self._as_uint8: dict[str, str] = {}
+        self._clamps: dict[str, tuple[Value, Sequence[float]]] = {}
+        self._read_as_uint8: set[str] = set()
+
+    def unary(self, op: str, x: Value) -> str:
+        result = super().unary(op, x)
+        if op == "relu":
+            self._clamps[result] = x, (0.0, math.inf)
+        return result
+
+    def activation(self, op: str, x: Value, *parameters: float) -> str:
+        result = super().activation(op, x, *parameters)
+        if op == "clip":
+            self._clamps[result] = x, parameters
+        return result
 
     def quantize(self, x: Value, grid: Grid) -> str:
+        while x.handle in self._clamps and _saturates_at(grid, *self._clamps[x.handle][1]):
+            x = self._clamps[x.handle][0]  # Engines fuse less, or nothing, across a clamp.
         signed = super().quantize(x, grid)
         if grid.dtype == torch.int8:  # Both forms are built, and `finish` drops what is not read.
             self._as_uint8[signed] = super().quantize(x, unsigned(grid))
@@ -52,12 +76,27 @@ class CpuBuilder(OnnxBuilder):
     def integers(self, x: Value, grid: Grid) -> tuple[str, Grid]:
         """An activation's integers, in uint8 if they have 8 bits."""
         if x.handle in self._as_uint8:
+            self._read_as_uint8.add(x.handle)
             return self._as_uint8[x.handle], unsigned(grid)
         if grid.dtype != torch.int8 or x.constant is not None:
             return x.handle, grid
-        offset = self.constant(torch.tensor(128, dtype=torch.int32))
-        shifted = self.node("Add", self.cast(x, torch.int32), offset)
-        return self.node("Cast", shifted, to=onnx.TensorProto.UINT8), unsigned(grid)
+        return self._shifted(x.handle, 128, torch.uint8), unsigned(grid)
+
+    def _shifted(self, integers: str, offset: int, dtype: torch.dtype) -> str:
+        wide = self.node("Cast", integers, to=onnx.TensorProto.INT32)
+        moved = self.node("Add", wide, self.constant(torch.tensor(offset, dtype=torch.int32)))
+        return self.node("Cast", moved, to=self._type(dtype))
+
+    def name_outputs(self, outputs: Sequence[Value]) -> None:
+        """A Q's two forms can round a tie differently, so return the one that was computed with."""
+
+        def as_read(x: Value) -> Value:
+            if x.handle not in self._read_as_uint8:
+                return x
+            signed = self._shifted(self._as_uint8[x.handle], -128, torch.int8)
+            return Value(lambda: signed, x.shape, x.dtype)
+
+        super().name_outputs([as_read(x) for x in outputs])
 
     def dequantize(self, x: Value, grid: Grid, dtype: torch.dtype) -> str:
         return self.rounding("DequantizeLinear", *self.integers(x, grid))

@@ -68,16 +68,11 @@ class OnnxRuntimeBuilder(CpuBuilder):
             for name in node.inputs:
                 readers[name].append(node)
 
-        def requantized(name: str, clipped: bool = False) -> bool:
-            if len(readers[name]) != 1:
+        def requantized(name: str) -> bool:
+            if [reader.op for reader in readers[name]] != ["QuantizeLinear"]:
                 return False
-            [reader] = readers[name]
-            if reader.op in ("Relu", "Clip"):
-                return requantized(reader.output, True)
-            zero_point = self.constants[reader.inputs[2]] if reader.op == "QuantizeLinear" else None
-            if zero_point is None or zero_point.dtype != torch.uint8 or zero_point.ndim:
-                return False
-            return not (clipped and zero_point)  # It drops a ReLU only if the grid does its work.
+            zero_point = self.constants[readers[name][0].inputs[2]]
+            return zero_point.dtype == torch.uint8 and not zero_point.ndim
 
         for conv, result in self._integer_convs.items():
             if not requantized(conv):

@@ -123,6 +123,16 @@ def add_constant(before: Node, name: str, tensor: torch.Tensor, *, buffer: bool 
         return before.graph.create_node("get_attr", target)
 
 
+def lay_out(constant: Node, layout: torch.memory_format) -> None:
+    """Store a conv's weight in another layout, if it is on the CPU."""
+    graph: Any = constant.graph.owning_module
+    owner, _, name = str(constant.target).rpartition(".")
+    if (old := attribute(graph, constant)).ndim == 4 and old.is_cpu:
+        new = old.detach().to(memory_format=layout)
+        new = nn.Parameter(new, requires_grad=False) if isinstance(old, nn.Parameter) else new
+        setattr(graph.get_submodule(owner), name, new)
+
+
 def add_call(before: Node, op: Any, *args: Any, **kwargs: Any) -> Node:
     """Call an op just ahead of `before`, as a part of the same module of the user's."""
     with before.graph.inserting_before(before):

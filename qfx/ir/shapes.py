@@ -12,6 +12,7 @@ from torch.fx.experimental import symbolic_shapes
 from torch.fx.node import map_arg
 
 from qfx.errors import Error, summary
+from qfx.ir import qdq
 from qfx.ir.edit import attribute, value_of
 from qfx.ir.origin import describe
 from qfx.ir.recurrent import RECURRENT, empty_results
@@ -57,12 +58,30 @@ def complete(graph: GraphModule, mode: Any = None, *, symbolic: bool = True) -> 
     mode = mode or next(filter(None, modes), None)
     if mode is None or any(node.op == "placeholder" and node.users for node in missing):
         raise Error("This graph has no shapes. Make it with `qfx.capture(model, example)`.")
+    known: dict[Any, Any] = {}
     with torch.no_grad(), enable_python_dispatcher() if symbolic else contextlib.nullcontext():
         for node in missing:
             try:
-                node.meta["val"] = _infer(graph, node, mode)
+                if (key := _key(graph, node)) not in known:
+                    known[key] = _infer(graph, node, mode)
+                node.meta["val"] = known[key]
             except Exception as error:
                 raise Error(f"{describe(node)} rejects its operands: {summary(error)}") from error
+
+
+def _key(graph: GraphModule, node: Node) -> Any:
+    """All that a node's shape depends on, if it is one of the many constants, Qs and DQs."""
+
+    def facts(x: Any) -> Any:
+        x = value_of(x) if isinstance(x, Node) else x
+        return (str(x.shape), x.dtype, x.device) if isinstance(x, torch.Tensor) else str(x)
+
+    if node.op == "get_attr" and isinstance(found := attribute(graph, node), torch.Tensor):
+        return facts(found)
+    if qdq.is_quantize(node) or qdq.is_dequantize(node):
+        args = node.args[:1] + node.args[3:] if node.target in (qdq.Q, qdq.DQ) else node.args
+        return node.target, *map(facts, args), str(node.kwargs)
+    return node
 
 
 def _infer(graph: GraphModule, node: Node, mode: Any) -> Any:

@@ -110,9 +110,15 @@ class Observer(nn.Module):
         return f"low={self.low.min():.4g}, high={self.high.max():.4g}"
 
 
+def in_memory_order(x: Tensor) -> Tensor:
+    """All the elements as a vector, without a copy unless there are gaps between them."""
+    return x.permute(sorted(range(x.ndim), key=x.stride, reverse=True)).reshape(-1)
+
+
 def _extremes(x: Tensor, axis: int | None) -> tuple[Tensor, Tensor]:
     if axis is None:
-        return x.amin(), x.amax()
+        low, high = in_memory_order(x).aminmax()  # One pass, which is slow in any other order.
+        return low, high
     channels = x.movedim(axis, 0).reshape(x.shape[axis], -1)
     return channels.amin(1), channels.amax(1)
 

@@ -4,12 +4,14 @@ Both count magnitudes in fixed, logarithmic bins. So their memory is bounded, th
 batches does not matter, and two of them merge exactly.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
 from qfx.errors import Error
 from qfx.ir.spec import Spec
-from qfx.observers.base import Observer
+from qfx.observers.base import Observer, in_memory_order
 
 # A bin is a float32's exponent and the top 4 bits of its mantissa, which is 4% wide on average.
 _SHIFT = 19
@@ -35,7 +37,7 @@ class Tails(Observer):
     def forward(self, x: Tensor) -> Tensor:
         if self.frozen or not x.numel():
             return super().forward(x)
-        flat = x.detach().permute(sorted(range(x.ndim), key=x.stride, reverse=True)).reshape(-1)
+        flat = in_memory_order(x.detach())
         cut = 0 if len(flat) <= _SMALL else len(flat) // _SET * _SET
         sets, rest = flat[:cut].view(_SET, -1), flat[cut:]
         super().forward(torch.stack([torch.cat([f(0), rest]) for f in (sets.amin, sets.amax)]))
@@ -87,17 +89,20 @@ class MSE(Tails):
     The largest activations carry more meaning than their size shows, so clipping counts `caution`
     times. New data reaches further than calibration did, so one value beyond the largest is
     imagined. That buys headroom where few values were seen, and hardly counts among millions.
+    None is imagined beyond `limits`.
     """
 
     caution = 4.0
     headroom = 1.25
+    limits = (-math.inf, math.inf)
 
     def range(self) -> tuple[Tensor, Tensor]:
         beyond = 1.0 if self.frozen else self.headroom
-        sides = [
-            (torch.cat([sizes, sizes[-1:] * beyond]), torch.cat([counts, counts.new_ones(1)]))
-            for sizes, counts in map(self.side, (0, 1))
-        ]
+        sides = []
+        for index, limit in enumerate((-self.limits[0], self.limits[1])):
+            sizes, counts = self.side(index)
+            imagined = (sizes[-1:] * beyond).clamp(max=limit).maximum(sizes[-1:])
+            sides.append((torch.cat([sizes, imagined]), torch.cat([counts, counts.new_ones(1)])))
         shares = 2 ** -torch.linspace(0, 4, 65, dtype=torch.float64, device=self.low.device)
         below, above = (magnitudes[-1] * shares for magnitudes, _ in sides)
         below, above = below[:, None], above[None, :]

@@ -11,7 +11,8 @@ from torch.fx import GraphModule
 from qfx.io.batches import Batches, Inputs
 from qfx.passes import distributed
 from qfx.passes.base import Pass
-from qfx.passes.layers import Layer, has_zero_row, layers, rounded, watch
+from qfx.passes.layers import Layer, has_zero_row, layers, rounded
+from qfx.passes.running import watch
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,17 +3,23 @@
 import collections
 import dataclasses
 import functools
+import operator
 from typing import Any
 
+import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from qfx.ir.annotations import Point, annotation_of, note, output_point, points, set_note
-from qfx.ir.edit import constant_of, store, value_of
+from qfx.ir.edit import constant_of, lay_out, store, value_of
 from qfx.ir.origin import describe
+from qfx.ir.roles import role_of
 from qfx.ir.spec import Spec
 from qfx.observers import make_observer
 from qfx.passes.base import OBSERVED, Pass
+from qfx.targets import TARGET
+
+aten = torch.ops.aten
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,7 +27,8 @@ class InsertObservers(Pass):
     """conv(x, w) → relu    →    conv(observer_0(x), observer_1(w)) → relu → observer_2
 
     Points in one group call the same observer. A constant with an observer of its own is observed
-    here, once, and that observer then ignores the calibration batches.
+    here, once, and that observer then ignores the calibration batches. Until `InsertQDQ`, a CNN's
+    weights are channels last in memory, in which the CPU calibrates it sooner.
     """
 
     needs = ("annotated",)
@@ -69,5 +76,19 @@ class InsertObservers(Pass):
                 producers[call] = node
             if note(node, "groups"):
                 set_note(node, "groups", None)
+        target = graph.meta.get(TARGET)
+        if target and not target.fx_exact and all(map(_takes_any_layout, graph.graph.nodes)):
+            for (node, _), call in calls.items():
+                is_kernel = all(user.target is aten.conv2d.default for user in call.users)
+                if is_kernel and len(node.users) == 1 and constant_of(node) is not None:
+                    lay_out(node, torch.channels_last)
         graph.meta[OBSERVED] = True
         return True
+
+
+def _takes_any_layout(node: Node) -> bool:
+    """Ops such as `as_strided`, and a user's own, may count on a contiguous operand."""
+    if node.op != "call_function" or not isinstance(value_of(node), torch.Tensor):
+        return True
+    known = node.target in (aten.pad.default, operator.getitem) or role_of(node) is not None
+    return known or torch.Tag.pointwise in getattr(node.target, "tags", ())

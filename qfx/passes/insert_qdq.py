@@ -10,7 +10,7 @@ from torch.fx import GraphModule, Node
 
 from qfx.ir import qdq
 from qfx.ir.annotations import set_note
-from qfx.ir.edit import add_call, add_constant, attribute, constant_of, replace, value_of
+from qfx.ir.edit import add_call, add_constant, attribute, constant_of, lay_out, replace, value_of
 from qfx.ir.qdq import Grid
 from qfx.ir.roles import role_of
 from qfx.ir.spec import Spec
@@ -77,6 +77,8 @@ class InsertQDQ(Pass):
         if constant is not None and self.fold_weights:
             integers = add_constant(node, f"{name}_quantized", grid.quantize(constant))
         else:
+            if constant is not None:
+                lay_out(source, torch.contiguous_format)
             integers = add_call(node, quantize, source, *parameters)
         return _dequantized(node, source, dequantize, integers, *parameters)
 

@@ -1,20 +1,17 @@
-"""What the recovery passes share: a calibrated graph's layers, and a way to watch their inputs."""
+"""What the recovery passes share: a calibrated graph's layers."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor
-from torch.fx import GraphModule, Interpreter, Node
+from torch.fx import GraphModule, Node
 
-from qfx.io.batches import Batches
 from qfx.ir.edit import add_constant, attribute, constant_of
 from qfx.ir.origin import name_of
 from qfx.ir.qdq import Grid
 from qfx.ir.roles import role_of
 from qfx.observers import Observer
-from qfx.passes.calibrate import for_each_batch
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -86,33 +83,3 @@ def rounded(x: Tensor, grid: Grid) -> Tensor:
 def has_zero_row(x: Tensor) -> bool:
     """Such rows are padding. Rounding keeps them exact, and a model may normalize their results."""
     return not bool((x.amax(-1).clamp(min=0) - x.amin(-1).clamp(max=0)).all())
-
-
-def watch(
-    graph: GraphModule, batches: Batches, watchers: Iterable[tuple[Node, Callable[[Tensor], None]]]
-) -> None:
-    """Run the float model, and show each watcher its node's results. Observers see nothing."""
-    for_each_batch(graph, batches, _Watching(graph, watchers).call)
-
-
-class _Watching(Interpreter):
-    def __init__(self, graph: GraphModule, watchers: Iterable[tuple[Node, Any]]) -> None:
-        super().__init__(graph)
-        self.extra_traceback = False
-        self.watchers: dict[Node, list[Any]] = {}
-        for node, watcher in watchers:
-            self.watchers.setdefault(node, []).append(watcher)
-
-    def call(self, *args: Any, **kwargs: Any) -> None:
-        signature: Any = self.module.signature
-        self.run(*signature.flatten(args, kwargs), enable_io_processing=False)
-
-    def call_module(self, target: Any, args: Any, kwargs: Any) -> Any:
-        return args[0]
-
-    def run_node(self, node: Node) -> Any:
-        result = super().run_node(node)
-        for watcher in self.watchers.get(node, ()):
-            if result.numel():
-                watcher(result)
-        return result

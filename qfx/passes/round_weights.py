@@ -14,7 +14,8 @@ from qfx.observers.paired import PAIR_LIMIT, Paired, has_pairs
 from qfx.passes import distributed
 from qfx.passes.base import Pass
 from qfx.passes.correct_bias import Means
-from qfx.passes.layers import Layer, layers, rounded, watch
+from qfx.passes.layers import Layer, layers, rounded
+from qfx.passes.running import watch
 
 _BLOCK = 128
 _LEAST_ROWS, _ROWS_PER_INPUT = 8192, 4

@@ -18,7 +18,8 @@ from qfx.ir.shapes import example_shape
 from qfx.ir.spec import Spec
 from qfx.passes import distributed
 from qfx.passes.base import Pass
-from qfx.passes.layers import has_zero_row, watch
+from qfx.passes.layers import has_zero_row
+from qfx.passes.running import watch
 
 aten = torch.ops.aten
 SMOOTHING = "it evens out the channels of a layer's input"
