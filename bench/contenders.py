@@ -151,17 +151,21 @@ def make_inductor(model: nn.Module, data: Samples, transformer: bool, file: Path
 
     def package(size: int) -> None:
         program = torch.export.export(quantized, tuple(x[:size].clone() for x in data))
-        path, options = str(file.with_suffix(f".{size}.pt2")), {"freezing": True}
+        path, options = _package(file, size), {"freezing": True}
         torch._inductor.aoti_compile_and_package(
             program, package_path=path, inductor_configs=options
         )
 
     package(1)
-    return start_inductor(model, file, _first(data)), lambda: (package(8), file.touch())
+    return start_inductor(model, file, _first(data)), lambda: package(8)
+
+
+def _package(file: Path, size: int) -> str:
+    return str(file.with_stem(f"inductor{size}"))
 
 
 def start_inductor(model: nn.Module, file: Path, example: Samples) -> Run:
-    return torch._inductor.aoti_load_package(str(file.with_suffix(f".{len(example[0])}.pt2")))
+    return torch._inductor.aoti_load_package(_package(file, len(example[0])))
 
 
 def make_floor(model: nn.Module, data: Samples, transformer: bool, file: Path) -> Made:
@@ -199,7 +203,7 @@ CONTENDERS = {
         "dynamic", start_ort, "dynamic.onnx", functools.partial(make_ort, False), True
     ),
     "fx-x86": Contender("static", start_fx, "fx.pt", make_fx, False),
-    "torchao-inductor": Contender("static", start_inductor, "inductor", make_inductor),
+    "torchao-inductor": Contender("static", start_inductor, "inductor1.pt2", make_inductor),
     "qfx-effort0": _qfx(0),
     "qfx": _qfx(1),
     "qfx-effort2": _qfx(2),

@@ -1,10 +1,11 @@
-"""What a call through `torch.compile` costs beyond the engine's own work, on int8 ResNet-50.
+"""What a call costs beyond the engine's own work, on int8 ResNet-50.
 
 python -m bench.overhead --backend qfx_migraphx --size 32
 
-It covers Dynamo's guards, the check of the weights, the allocation of results and, for MIGraphX,
-the binding of arguments. A CPU engine's work pushes all that out of the CPU's caches, which a GPU's
-does not. So it is measured both between real runs, and with the engine's work left out.
+It covers the checks of the inputs, the allocation of results, the binding of arguments and, through
+`torch.compile`, Dynamo's guards and the check of the weights. A CPU engine's work pushes all that
+out of the CPU's caches, which a GPU's does not. So it is measured both between real runs, and with
+the engine's work left out.
 """
 
 import argparse
@@ -15,10 +16,10 @@ from unittest import mock
 
 import torch
 import torchvision
+from openvino import InferRequest
 
 import qfx
 from qfx.converters import migraphx_c
-from qfx.engines import openvino
 
 
 class Stopwatch:
@@ -36,9 +37,9 @@ class Stopwatch:
 
 
 def watch(backend: str) -> Stopwatch:
-    if backend == "qfx":
-        stopwatch = Stopwatch(openvino.Program.__call__)
-        mock.patch.object(openvino.Program, "__call__", lambda *args: stopwatch(*args)).start()
+    if backend != "qfx_migraphx":
+        stopwatch = Stopwatch(InferRequest.infer)
+        mock.patch.object(InferRequest, "infer", lambda *a, **k: stopwatch(*a, **k)).start()
         return stopwatch
     stopwatch = Stopwatch(handle := migraphx_c.Handle)
 
@@ -52,19 +53,19 @@ def watch(backend: str) -> Stopwatch:
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--backend", choices=["qfx", "qfx_migraphx"], default="qfx")
+    parser.add_argument("--backend", choices=["lower", "qfx", "qfx_migraphx"], default="lower")
     parser.add_argument("--size", type=int, default=224, help="the images' side")
     parser.add_argument("--calls", type=int, default=50, help="of real runs")
     args = parser.parse_args()
 
-    x, target = (
-        torch.randn(1, 3, args.size, args.size),
-        "cpu" if args.backend == "qfx" else "migraphx",
-    )
+    x = torch.randn(1, 3, args.size, args.size)
+    target = "migraphx" if args.backend == "qfx_migraphx" else "cpu"
     graph = qfx.quantize(torchvision.models.resnet50(), x, target=target, effort=0)
-    if args.backend != "qfx" and torch.cuda.is_available():
+    if target != "cpu" and torch.cuda.is_available():
         graph, x = graph.cuda(), x.cuda()
-    fast, stopwatch = torch.compile(graph, backend=args.backend), watch(args.backend)
+    compiled = args.backend != "lower"
+    fast = torch.compile(graph, backend=args.backend) if compiled else qfx.lower(graph)
+    stopwatch = watch(args.backend)
     fast(x)
     for label, calls in (("between real runs", args.calls), ("with the work left out", 2000)):
         times = []
@@ -75,6 +76,8 @@ def main() -> None:
         print(f"{args.backend}, {label}: {statistics.median(times) * 1e3:.3f} ms a call")
         stopwatch.skip = True
         time.sleep(0.5)  # The engine's threads are still spinning.
+    if not compiled:
+        return
     result = (fast(x),)
     idle, times = torch.compile(graph, backend=lambda *_: lambda *_: result), []
     for _ in range(2000):

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import torch
 
-from bench import tables
+from bench import kernels, tables
 from bench.contenders import CONTENDERS
 from bench.models import MODELS, batches, sqnr
 
@@ -49,19 +49,21 @@ def make_here(options: argparse.Namespace, name: str, contenders: list[str]) -> 
     memory = peak_memory()
     save()
     weights = file.with_suffix(".bin") if file.suffix == ".xml" else file
-    record(
-        options.work, name, contender, seconds=seconds, memory=memory, size=weights.stat().st_size
-    )
+    print(json.dumps([seconds, memory, weights.stat().st_size]))
 
 
 def make(options: argparse.Namespace, name: str, contenders: list[str]) -> None:
-    for contender in (c for c in contenders if CONTENDERS[c].make):
+    runs: dict[str, list] = {c: [] for c in contenders if CONTENDERS[c].make}
+    for contender in list(runs) * options.repeats:
         command = [sys.executable, "-m", "bench.speed", "--stages", "make_here", "--work"]
         command += [options.work, "--models", name, "--contenders", contender]
         run = subprocess.run(command, capture_output=True, text=True)
-        print(run.stderr.strip().rpartition("\n")[2], file=sys.stderr)
         if run.returncode:
             record(options.work, name, contender, failure=run.stderr[-2000:])
+            continue
+        runs[contender].append(json.loads(run.stdout.splitlines()[-1]))
+        seconds, memory, size = zip(*runs[contender], strict=True)
+        record(options.work, name, contender, seconds=seconds, memory=max(memory), size=size[0])
 
 
 def _made(options: argparse.Namespace, name: str, contenders: list[str]) -> dict[str, Path]:
@@ -91,7 +93,6 @@ def accuracy(options: argparse.Namespace, name: str, contenders: list[str]) -> N
 
 
 def latency(options: argparse.Namespace, name: str, contenders: list[str]) -> None:
-    import qfx
     from qfx.report.timing import interleaved
 
     model, samples = MODELS[name].module(), MODELS[name].load("calibration", 12)[0]
@@ -103,13 +104,15 @@ def latency(options: argparse.Namespace, name: str, contenders: list[str]) -> No
             c: functools.partial(CONTENDERS[c].start(model, file, example), *example)
             for c, file in files.items()
         }
+        if size == 1 and "qfx" in files:
+            calls["peak"] = kernels.peak(options.work)
+            record(options.work, name, "qfx", **kernels.profile(files["qfx"], example))
         for call in (*calls.values(), *calls.values()):
             call()
-        rounds = options.rounds if size == 1 else options.rounds // 2 + 1
-        for contender, times in interleaved(calls, rounds=rounds, seconds=0.25).items():
+        rounds = options.rounds if size == 1 else options.rounds // 3
+        for contender, times in interleaved(calls, rounds=rounds, seconds=0.1).items():
             record(options.work, name, contender, **{f"latency{size}": times})
-    work = qfx.inspect(qfx.capture(model, tuple(x[:1] for x in samples))).multiply_adds
-    record(options.work, name, "pytorch", multiply_adds=work, cpu=tables.cpu_name())
+    record(options.work, name, "pytorch", cpu=tables.cpu_name())
 
 
 def main() -> None:
@@ -119,7 +122,8 @@ def main() -> None:
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--stages", nargs="*", choices=stages, default=list(stages)[:3])
     parser.add_argument("--batches", nargs="+", type=int, choices=BATCHES, default=BATCHES)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=21, help="of latency at batch 1")
+    parser.add_argument("--repeats", type=int, default=1, help="of the time to a model")
     parser.add_argument("--every", type=int, default=1, help="evaluate on every Nth sample")
     parser.add_argument("--work", type=Path, default=Path("build/bench"))
     parser.add_argument("--chart", type=Path, help="write an SVG chart of the latencies here")

@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from bench.contenders import CONTENDERS
+from bench.kernels import PEAK_WORK
 
 Results = dict[str, dict[str, dict]]
 
@@ -31,41 +32,54 @@ def _latency(facts: dict, ours: dict, key: str) -> str:
     return f"{text}, {statistics.median(found):.2f}× ({min(found):.2f}–{max(found):.2f})"
 
 
+def _seconds(facts: dict) -> str:
+    times = facts.get("seconds", ())
+    spread = f" ({min(times):.1f}–{max(times):.1f})" if len(times) > 1 else ""
+    return f"{statistics.median(times):.1f}{spread}" if times else "failed" * ("failure" in facts)
+
+
+def _number(facts: dict, key: str, unit: float, digits: int = 1) -> str:
+    return f"{facts[key] / unit:.{digits}f}" if facts.get(key) else ""
+
+
+def _table(head: str, rows: list[list[str]]) -> list[str]:
+    cells = [head.split("|"), ["---"] * (head.count("|") + 1), *rows]
+    return [*(f"| {' | '.join(row)} |" for row in cells), ""]
+
+
+def _contenders(rows: dict[str, dict]) -> list[str]:
+    cells = [
+        [
+            name,
+            *(_latency(facts, rows.get("qfx", {}), f"latency{size}") for size in (1, 8)),
+            *(_number(facts, "sqnr", 1), _number(facts, "top1", 0.01), _seconds(facts)),
+            *(_number(facts, "memory", 1e6, 0), _number(facts, "size", 1e6)),
+        ]
+        for name in CONTENDERS
+        if (facts := rows.get(name))
+    ]
+    return _table("|batch 1, ms|batch 8, ms|SQNR, dB|top-1|to a model, s|peak MB|file MB", cells)
+
+
+def _room(results: Results) -> list[str]:
+    cells = []
+    for model, rows in results.items():
+        if "peak" in rows:
+            ours = rows["qfx"]
+            own = ours["multiply_adds"] / statistics.median(ours["latency1"])
+            peak = PEAK_WORK / statistics.median(rows["peak"]["latency1"])
+            rates = f"{own / 1e9:.0f}", f"{peak / 1e9:.0f}", f"{own / peak:.0%}"
+            cells.append([model, *rates, f"{ours['in_kernels']:.0%}"])
+    return _table("|qfx, 10⁹ a second|the CPU's peak|share of it|time in int8 kernels", cells)
+
+
 def markdown(results: Results) -> str:
     lines = []
     for model, rows in results.items():
-        ours, base = rows.get("qfx", {}), rows.get("pytorch", {})
-        lines += [
-            f"### {model}",
-            "",
-            f"{base.get('cpu', cpu_name())}; {base.get('samples', 'no')} evaluation samples.",
-            "",
-        ]
-        lines += [
-            "| | batch 1, ms | batch 8, ms | SQNR, dB | top-1 | to a model, s | peak MB | file MB |"
-        ]
-        lines += ["| --- " * 8 + "|"]
-        for name in (name for name in CONTENDERS if name in rows):
-            facts = rows[name]
-            cells = [name, _latency(facts, ours, "latency1"), _latency(facts, ours, "latency8")]
-            for key, unit, digits in [
-                ("sqnr", 1, 1),
-                ("top1", 0.01, 1),
-                ("seconds", 1, 1),
-                ("memory", 1e6, 0),
-                ("size", 1e6, 1),
-            ]:
-                cells.append(f"{facts[key] / unit:.{digits}f}" if facts.get(key) else "")
-            cells[1] = "failed" if "failure" in facts and "seconds" not in facts else cells[1]
-            lines.append(f"| {' | '.join(cells)} |")
-        if "latency1" in ours and "multiply_adds" in base:
-            rate = base["multiply_adds"] / statistics.median(ours["latency1"]) / 1e9
-            lines += [
-                "",
-                f"At batch 1, qfx does {rate:.0f} billion of the model's multiply-adds a second.",
-            ]
-        lines.append("")
-    return "\n".join(lines)
+        base = rows.get("pytorch", {})
+        facts = f"{base.get('cpu', cpu_name())}; {base.get('samples', 'no')} evaluation samples."
+        lines += [f"### {model}", "", facts, "", *_contenders(rows)]
+    return "\n".join([*lines, "### Int8 multiply-adds at batch 1", "", *_room(results)])
 
 
 def chart(results: Results, path: Path) -> None:

@@ -2,12 +2,12 @@
 
 import collections
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import nn
 
 from qfx.errors import Error
@@ -15,7 +15,6 @@ from qfx.io.batches import Batches, Call
 from qfx.io.capture import evaluating
 from qfx.ir.annotations import note, set_note
 from qfx.ir.module import Module
-from qfx.ir.tree import tensors_in
 from qfx.report.layers import Noise, layer_errors
 
 _HELD_OUT = 4  # One batch in this many judges, and sets no range.
@@ -80,17 +79,15 @@ def meet(
     Layers are ranked by their own noise for each multiply-add. Bisection finds how many of the
     first must stay in float, and then those that the last one has made needless are tried without.
     """
-    score = _scorer(budget, model, judging)
-    with evaluating(model):
-        floor = budget.sqnr if budget.metric is None else score(model) - (budget.drop or 0)
+    score = functools.partial(_score, budget, model, judging)
+    floor = budget.sqnr if budget.metric is None else score(model) - (budget.drop or 0)
     assert floor is not None
     best = -math.inf
 
     def attempt(names: Sequence[str]) -> tuple[Module, bool]:
         nonlocal best
         graph = quantize(names)
-        with evaluating(graph):
-            reached = score(graph)
+        reached = score(graph)
         best = max(best, reached)
         reasons = {f"excluded by {name!r}" for name in names}
         for node in graph.graph.nodes:
@@ -138,17 +135,12 @@ def _holds_others(name: str, names: Sequence[str]) -> bool:
     return any(other.startswith(f"{name}.") for other in names)
 
 
-def _scorer(budget: Budget, model: nn.Module, judging: Batches) -> Callable[[nn.Module], float]:
-    def outputs(module: nn.Module, call: Call) -> list[torch.Tensor]:
-        return tensors_in(call.map(torch.clone)(module))
-
-    def score(module: nn.Module) -> float:
+def _score(budget: Budget, model: nn.Module, judging: Batches, module: nn.Module) -> float:
+    with evaluating(module):
         if budget.metric is not None:
             return float(budget.metric(module))
         noise = Noise()
         with evaluating(model):
             for call in judging:
-                noise.add(outputs(model, call), outputs(module, call))
+                noise.add(call.outputs(model), call.outputs(module))
         return noise.sqnr
-
-    return score

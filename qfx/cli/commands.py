@@ -14,8 +14,8 @@ from torch import nn
 import qfx
 from qfx.cli.data import Data, batch_size, load_data
 from qfx.cli.models import Source, declared_shape, load_model, preprocessing
+from qfx.cli.onnx_file import OnnxFileModule
 from qfx.engines import get_engine, get_exporter
-from qfx.engines.onnx_file import OnnxFileModule
 from qfx.errors import Error, warn
 from qfx.io.atomic import check_writable
 from qfx.io.batches import Batches, Call, blaming
@@ -23,7 +23,6 @@ from qfx.io.capture import evaluating
 from qfx.io.labels import read_labels
 from qfx.io.onnx import OnnxModel
 from qfx.ir.module import Module
-from qfx.ir.tree import tensors_in
 from qfx.report.inspection import megabytes, table
 from qfx.report.layers import Noise
 from qfx.report.timing import interleaved
@@ -197,7 +196,7 @@ def _runnable(model: Any, call: Call, options: Namespace, like: Any = None) -> n
 
 def _run(model: nn.Module, call: Call, index: int) -> list[torch.Tensor]:
     with blaming(f"Batch {index}"), evaluating(model):
-        return tensors_in(call(model))
+        return call.outputs(model)
 
 
 def _labels(data: Data, scores: torch.Tensor, options: Namespace, needed: bool) -> list[int] | None:

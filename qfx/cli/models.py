@@ -16,7 +16,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from qfx.engines.onnx_file import OnnxFileModule
+from qfx.cli.onnx_file import OnnxFileModule
 from qfx.errors import Error, require, summary
 from qfx.io import saved
 from qfx.io.images import Preprocess

@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -51,6 +52,16 @@ class Window:
     before: tuple[int, ...]
     after: tuple[int, ...]
     dilation: tuple[int, ...]
+
+    def counts(self, sizes: Sequence[Size]) -> list[Size]:
+        """In how many places it fits along axes of these sizes."""
+        axes = zip(sizes, *dataclasses.astuple(self), strict=True)
+        return [(n + a + b - d * (k - 1) - 1) // s + 1 for n, k, s, a, b, d in axes]
+
+
+def output_names(inputs: Collection[str], count: int) -> list[str]:
+    names = (name for i in itertools.count() if (name := f"output_{i}") not in inputs)
+    return list(itertools.islice(names, count))
 
 
 class Builder:

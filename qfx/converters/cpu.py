@@ -144,9 +144,7 @@ class CpuBuilder(OnnxBuilder):
     def conv(self, x: Value, weight: Value, bias: Value | None, window: Window, groups: int) -> str:
         operands = self.first(x), self.second(weight, "out, in"), bias
         conv = self.node("Conv", *operands, group=groups, **window_attributes(window))
-        axes = zip(x.shape[2:], *dataclasses.astuple(window), strict=True)
-        sizes = [(n + a + b - d * (k - 1) - 1) // s + 1 for n, k, s, a, b, d in axes]
-        return self._counted(conv, x.shape[0], *sizes, *weight.shape)
+        return self._counted(conv, x.shape[0], *window.counts(x.shape[2:]), *weight.shape)
 
     def conv_transpose(
         self, x: Value, weight: Value, bias: Value | None, window: Window, groups: int

@@ -208,9 +208,9 @@ class MIGraphXBuilder(Builder):
             dilation=window.dilation,
             group=groups,
         )
-        axes = zip(x.shape[2:], *dataclasses.astuple(window), strict=True)
-        sizes = [(n + a + b - d * (k - 1) - 1) // s + 1 for n, k, s, a, b, d in axes]
-        return self._biased(result, bias, (x.shape[0], weight.shape[0], *sizes))
+        return self._biased(
+            result, bias, (x.shape[0], weight.shape[0], *window.counts(x.shape[2:]))
+        )
 
     def conv_transpose(
         self, x: Value, weight: Value, bias: Value | None, window: Window, groups: int

@@ -10,7 +10,7 @@ import onnx
 import torch
 from onnx import TensorProto, helper
 
-from qfx.converters.builder import Builder, Size, Unsupported, Value, Window
+from qfx.converters.builder import Builder, Size, Unsupported, Value, Window, output_names
 from qfx.errors import Error
 from qfx.ir.qdq import Grid
 
@@ -94,9 +94,8 @@ class OnnxBuilder(Builder):
         return self.model()
 
     def name_outputs(self, outputs: Sequence[Value]) -> None:
-        taken = {info.name for info in self._inputs}
-        names = (name for i in itertools.count() if (name := f"output_{i}") not in taken)
-        for x, name in zip(outputs, names, strict=False):
+        names = output_names([info.name for info in self._inputs], len(outputs))
+        for x, name in zip(outputs, names, strict=True):
             self._nodes.append(_Node("Identity", [x.handle], name, {}, "an output"))
             self._outputs.append(self._info(name, x.shape, x.dtype))
 

@@ -116,8 +116,8 @@ def _extract(
         )
 
     # A returned DQ is computed here, but another stage that reads it makes its own copy.
-    sources = {x for n in own & copied for x in n.all_input_nodes if read_outside(
-        user for user in n.users if user.op != "output")}  # fmt: skip
+    remade = [n for n in own & copied if read_outside(u for u in n.users if u.op != "output")]
+    sources = {x for node in remade for x in node.all_input_nodes}
     outputs = [n for n in members if n in sources or read_outside(n.users)]
     part, done = Graph(), dict[Node, Node]()
     ordered = sorted(inputs)

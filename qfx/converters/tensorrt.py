@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from qfx.converters import tensorrt_library as library
-from qfx.converters.builder import Builder, Size, Unsupported, Value, Window
+from qfx.converters.builder import Builder, Size, Unsupported, Value, Window, output_names
 from qfx.converters.network import Network, is_static
 from qfx.errors import Error
 from qfx.ir.qdq import Grid
@@ -372,11 +372,6 @@ class TensorRTBuilder(Builder):
         first, step = self.constant(torch.tensor(0)), self._vector([1])
         operation, inputs = self.trt.FillOperation.LINSPACE, {0: length.handle, 1: first, 2: step}
         return self.layer("fill", [0], operation, self._type(torch.int64), inputs=inputs)
-
-
-def output_names(inputs: Sequence[str], count: int) -> list[str]:
-    names = (name for i in itertools.count() if (name := f"output_{i}") not in inputs)
-    return list(itertools.islice(names, count))
 
 
 def _mask(axes: Sequence[int]) -> int:

@@ -62,9 +62,9 @@ class Lowered(nn.Module):
             )
         shapes = tuple([x.shape for x in inputs])
         plan = self._served.get(shapes) or self._plan(shapes)
-        home = inputs[0].device
-        if home == self._device:
+        if all(x.device == self._device for x in inputs):
             return self.signature.unflatten(plan.run(*inputs))
+        home = inputs[0].device
         outputs = plan.run(*(x.to(self._device) for x in inputs))
         return self.signature.unflatten([x.to(home) if torch.is_tensor(x) else x for x in outputs])
 

@@ -13,7 +13,8 @@ from torch.fx import GraphModule
 
 from qfx.converters import build
 from qfx.converters import tensorrt_library as library
-from qfx.converters.tensorrt import TensorRTBuilder, output_names
+from qfx.converters.builder import output_names
+from qfx.converters.tensorrt import TensorRTBuilder
 from qfx.engines import tensorrt_profile as profiles
 from qfx.engines.base import Engine
 from qfx.engines.cache import cached, fingerprint

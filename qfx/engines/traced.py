@@ -106,12 +106,8 @@ class _Bound(nn.Module):
         self, traced: Traced, args: list[Any], inputs: Sequence[int], written: Collection[int]
     ) -> None:
         super().__init__()
-        self.core, self.sizes, self.inputs, self.written = (
-            traced.core,
-            traced.sizes,
-            inputs,
-            written,
-        )
+        self.core, self.sizes = traced.core, traced.sizes
+        self.inputs, self.written = inputs, written
         self.count, self.numbers = len(args), {i: args[i] for i in traced.numbers}
         self.bound = [i for i in traced.tensors if i not in inputs]
         for i in self.bound:

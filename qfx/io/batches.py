@@ -39,6 +39,10 @@ class Call:
     def __call__(self, model: Callable[..., Any]) -> Any:
         return model(*self.args, **self.kwargs)
 
+    def outputs(self, model: Callable[..., Any]) -> list[torch.Tensor]:
+        """The tensors that a model returns. It gets copies, which it may write to."""
+        return tensors_in(self.map(torch.clone)(model))
+
     def map(self, convert: Callable[[torch.Tensor], torch.Tensor]) -> "Call":
         return Call(_map(self.args, convert), _map(self.kwargs, convert))
 

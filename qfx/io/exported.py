@@ -112,13 +112,9 @@ def input_sizes(
         for guard in environment.guards if environment else ():
             expression = guard.expr.xreplace(environment.replacements)  # type: ignore[union-attr]
             place = str(getattr(guard.sloc.framework_loc, "filename", guard.sloc.framework_loc))
-            if expression.free_symbols and not _in_library(place, libraries):
+            if expression.free_symbols and not place.startswith(libraries):
                 assumed.append(conditions.encode(expression, symbols))
     except KeyError:  # A condition that cannot be checked later leaves only these sizes safe.
         return [() for _ in values], ()
     dynamic = [tuple(axis for at, axis in sizes if at == i) for i in range(len(values))]
     return dynamic, tuple(dict.fromkeys(assumed))
-
-
-def _in_library(place: str, libraries: tuple[str, ...]) -> bool:
-    return place.startswith(libraries)

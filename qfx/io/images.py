@@ -105,10 +105,8 @@ class Preprocess:
         ratio = max(Fraction(b, side) for b, side in zip(box, image.size, strict=True))
         full = box if self.squash else [int(side * ratio) for side in image.size]
         left, top = round((full[0] - width) / 2), round((full[1] - height) / 2)
-        crop, how = (
-            (left, top, left + width, top + height),
-            Image.Resampling[self.interpolation.upper()],
-        )
+        crop = left, top, left + width, top + height
+        how = Image.Resampling[self.interpolation.upper()]
         if full[0] * full[1] <= MAX_PIXELS:
             image = image.resize((full[0], full[1]), how).crop(crop)
         else:  # A very long, thin image: enlarge only its middle.

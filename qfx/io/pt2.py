@@ -90,10 +90,8 @@ class _Reader:
             elif kind == "user_input" and "as_tensor" in spec["arg"]:
                 name = spec["arg"]["as_tensor"]["name"]
                 self.nodes[name] = self.graph.placeholder(f"input_{len(inputs)}")
-                sizes, dtype = (
-                    values[name]["sizes"],
-                    _ENUMS["as_scalar_type"][values[name]["dtype"]],
-                )
+                sizes = values[name]["sizes"]
+                dtype = _ENUMS["as_scalar_type"][values[name]["dtype"]]
                 free = tuple(axis for axis, size in enumerate(sizes) if "as_expr" in size)
                 inputs.append(Input(name, dtype, _numbers(sizes), free))
         return tuple(inputs)

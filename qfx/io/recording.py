@@ -7,10 +7,11 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
+import torch
 from torch import nn
 
-from qfx.errors import Error, summary
-from qfx.io.batches import Batches, Call
+from qfx.errors import summary
+from qfx.io.batches import Batches, Call, blaming
 from qfx.io.capture import evaluating
 from qfx.ir.tree import Tree
 
@@ -81,10 +82,6 @@ def recording(
                 )
                 hooks.enter_context(module.register_forward_hook(calls._after, with_kwargs=True))
             for index, call in enumerate(batches):
-                try:
-                    call.map(lambda x: x.clone())(model)
-                except Exception as error:
-                    raise Error(
-                        f"Calibration batch {index} does not fit the model. {summary(error)}"
-                    ) from error
+                with blaming(f"Calibration batch {index}"):
+                    call.map(torch.clone)(model)
         yield found

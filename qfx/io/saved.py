@@ -157,8 +157,7 @@ def _build(document: dict[str, Any], tensors: dict[str, torch.Tensor]) -> Module
 
 def _keep_scales_in_float32(module: Module) -> None:
     for node in module.graph.nodes:
-        rounds = qdq.is_quantize(node) or qdq.is_dequantize(node)
-        for scale in nodes_in(node.args[1:2]) if rounds else ():
+        for scale in nodes_in(node.args[1:2]) if qdq.is_qdq(node) else ():
             if scale.target in module._parameters:
                 name = str(scale.target)
                 module.register_buffer(name, module._parameters.pop(name).detach())  # type: ignore[union-attr]

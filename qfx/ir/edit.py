@@ -32,6 +32,16 @@ def nodes_in(argument: Any) -> list[Node]:
     return found
 
 
+def readers(node: Node) -> list[Node]:
+    """The users of a tensor's values, and not only of its sizes."""
+    return [user for user in node.users if user.target is not torch.ops.aten.sym_size.int]
+
+
+def op_of(node: Node) -> Any:
+    """A node's op without its overload, such as `aten.add`."""
+    return getattr(node.target, "overloadpacket", None)
+
+
 def schema_of(node: Node) -> Any:
     return getattr(node.target, "_schema", None)
 

@@ -3,7 +3,7 @@
 import torch
 from torch.fx import Graph, Node
 
-from qfx.ir.edit import is_float
+from qfx.ir.edit import is_float, op_of
 from qfx.ir.roles import role_of
 
 aten = torch.ops.aten
@@ -22,15 +22,11 @@ def masked_scores(graph: Graph) -> set[Node]:
     for node in graph.nodes:
         if role_of(node) == "attention" and isinstance(mask := _mask_of(node), Node):
             found |= _light_ancestors([mask])
-        elif _op(node) in _NORMALIZERS:
+        elif op_of(node) in _NORMALIZERS:
             region = _light_ancestors(_floats(node))
             if any(map(_applies_mask, region)):
                 found |= {node, *region}
     return found
-
-
-def _op(node: Node) -> object:
-    return getattr(node.target, "overloadpacket", None)
 
 
 def _mask_of(attention: Node) -> object:
@@ -38,7 +34,7 @@ def _mask_of(attention: Node) -> object:
 
 
 def _applies_mask(node: Node) -> bool:
-    return _op(node) in _FILLS or (_op(node) in (aten.add, aten.sub) and len(_floats(node)) > 1)
+    return op_of(node) in _FILLS or (op_of(node) in (aten.add, aten.sub) and len(_floats(node)) > 1)
 
 
 def _floats(node: Node) -> list[Node]:
@@ -49,7 +45,7 @@ def _light_ancestors(pending: list[Node]) -> set[Node]:
     found = set()
     while pending:
         node = pending.pop()
-        light = _op(node) in (*_FILLS, *_ARITHMETIC, *_MOVES)
+        light = op_of(node) in (*_FILLS, *_ARITHMETIC, *_MOVES)
         if node not in found and (light or role_of(node) in ("reshape", "select", "clamp")):
             found.add(node)
             pending += _floats(node)

@@ -40,11 +40,11 @@ class Module(GraphModule):
         floats = [x.dtype for x in values if isinstance(x, torch.Tensor) and x.is_floating_point()]
         before = torch.empty(0, dtype=floats[0] if floats else None, device=device_of(self))
         after = fn(before)
-        rounding = [n for n in self.graph.nodes if qdq.is_quantize(n) or qdq.is_dequantize(n)]
+        rounding = [n for n in self.graph.nodes if qdq.is_qdq(n)]
         if rounding and after.dtype == torch.float64:
             raise Error("PyTorch's Q/DQ ops do not take float64. Keep the graph in float32.")
-        scales = {x: attribute(self, x) for n in rounding for x in nodes_in(n.args[1:2])
-                  if x.op == "get_attr"}  # fmt: skip
+        operands = nodes_in([node.args[1] for node in rounding])
+        scales = {x: attribute(self, x) for x in operands if x.op == "get_attr"}
         super()._apply(fn, recurse)
         for node, scale in scales.items():
             owner, _, name = str(node.target).rpartition(".")

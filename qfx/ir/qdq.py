@@ -27,6 +27,10 @@ def is_dequantize(node: Any) -> bool:
     return isinstance(node, Node) and node.target in DEQUANTIZE
 
 
+def is_qdq(node: Any) -> bool:
+    return is_quantize(node) or is_dequantize(node)
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Grid:
     """The reals `(q - zero_point) * scale`, for the integers `q` from `qmin` to `qmax`.

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from qfx.ir.edit import arguments, value_of
+from qfx.ir.edit import arguments, op_of, value_of
 from qfx.ir.recurrent import RECURRENT
 
 _OPS = {
@@ -45,7 +45,7 @@ WEIGHTED = ("conv", "conv_transpose", "linear")
 
 
 def role_of(node: Node) -> str | None:
-    return ROLES.get(getattr(node.target, "overloadpacket", None))
+    return ROLES.get(op_of(node))
 
 
 def channel_axis(node: Node) -> int:
@@ -57,7 +57,7 @@ def channel_axis(node: Node) -> int:
 
 def multiply_adds(node: Node, shape: Callable[[Any], Sequence[int]]) -> int:
     """How many multiply-adds a node does, given a function from node to shape."""
-    role, op = role_of(node), getattr(node.target, "overloadpacket", None)
+    role, op = role_of(node), op_of(node)
     args: Any = node.args
     if role in ("conv", "linear"):
         weight = shape(args[1])

@@ -78,7 +78,7 @@ def _key(graph: GraphModule, node: Node) -> Any:
 
     if node.op == "get_attr" and isinstance(found := attribute(graph, node), torch.Tensor):
         return facts(found)
-    if qdq.is_quantize(node) or qdq.is_dequantize(node):
+    if qdq.is_qdq(node):
         args = node.args[:1] + node.args[3:] if node.target in (qdq.Q, qdq.DQ) else node.args
         return node.target, *map(facts, args), str(node.kwargs)
     return node

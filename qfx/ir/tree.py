@@ -59,14 +59,12 @@ class Tree:
         else:
             parts = _open(item)[1]
             if isinstance(item, tuple | list):
-                parts = dict(zip(self.keys, item, strict=True)) if self._fits(item) else {}
+                fits = len(item) == len(self.keys)
+                parts = dict(zip(self.keys, item, strict=True)) if fits else {}
             if len(parts) != len(self.keys) or any(key not in parts for key in self.keys):
                 raise Error(f"Pass {name} as it was captured: a {self.kind} of {list(self.keys)}.")
             for key, child in zip(self.keys, self.children, strict=True):
                 child.flatten(parts[key], f"{name}.{key}", leaves)
-
-    def _fits(self, item: Any) -> bool:
-        return len(item) == len(self.keys)
 
     def build(self, leaves: Iterator[Any]) -> Any:
         if self.kind == "leaf":

@@ -37,7 +37,7 @@ def _annotation_problem(node: Node) -> str | None:
 
 
 def _grid_problem(node: Node) -> str | None:
-    if not (qdq.is_quantize(node) or qdq.is_dequantize(node)):
+    if not qdq.is_qdq(node):
         return None
     source, scale = node.args[:2]
     scales = torch.tensor(scale) if isinstance(scale, int | float) else constant_of(scale)

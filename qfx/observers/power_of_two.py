@@ -70,6 +70,5 @@ class PowerOfTwo(Observer):
         values = (bins.double() - _HALF + 0.5) * 2.0 ** (self.exponent - _BITS)
         low, high = spec.qmin - int(zero_point), spec.qmax - int(zero_point)
         errors = ((values / steps).round().clamp(low, high) * steps - values).square()
-        return torch.full_like(
-            scale, float(steps[(errors * counts[bins]).sum(1).argmin()])
-        ), zero_point
+        best = steps[(errors * counts[bins]).sum(1).argmin()]
+        return torch.full_like(scale, float(best)), zero_point

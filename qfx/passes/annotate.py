@@ -10,7 +10,7 @@ from torch.fx import GraphModule, Node
 
 from qfx.errors import Error
 from qfx.ir.annotations import annotate, annotation_of, note, set_note
-from qfx.ir.edit import constant_of, is_float, nodes_in, value_of
+from qfx.ir.edit import constant_of, is_float, nodes_in, readers, value_of
 from qfx.ir.masks import masked_scores
 from qfx.ir.origin import Pattern, select
 from qfx.ir.roles import WEIGHTED, channel_axis, role_of
@@ -128,7 +128,7 @@ def _choose(able: list[Node], target: Target) -> set[Node]:
         # A reader in float would get a cat's small parts on the grid of its large ones.
         enough = all if role_of(node) == "cat" else any
         if node in passing and enough(
-            user in leads and _takes_as_activation(user, node, target) for user in _readers(node)
+            user in leads and _takes_as_activation(user, node, target) for user in readers(node)
         ):
             leads.add(node)
     quantized = anchors | {x for node in anchors for x in _tensors(node)}
@@ -165,10 +165,6 @@ def _annotate(node: Node, target: Target, chosen: set[Node], ends: bool) -> None
     annotate(node, inputs=inputs, output=output, share=share)
 
 
-def _readers(node: Node) -> list[Node]:
-    return [user for user in node.users if user.target is not torch.ops.aten.sym_size.int]
-
-
 def _takes_as_activation(user: Node, x: Node, target: Target) -> bool:
     """A product's operand may have a grid of its own, and rounding to two grids costs accuracy."""
     if role_of(user) not in (*WEIGHTED, "matmul"):
@@ -179,7 +175,7 @@ def _takes_as_activation(user: Node, x: Node, target: Target) -> bool:
 
 def _feeds_only(x: Node, user: Node, target: Target) -> bool:
     """Whether widening a tensor's grid would affect no op but this user."""
-    while _readers(x) == [user]:
+    while readers(x) == [user]:
         if role_of(x) not in target.shared or len(_tensors(x)) != 1:
             return True
         x, user = _tensors(x)[0], x

@@ -97,7 +97,7 @@ def _fold_constant(node: Node) -> None:
     constants = {x: constant_of(x) for x in node.all_input_nodes}
     if not is_pure(node) or any(tensor is None for tensor in constants.values()):
         return
-    if not constants or qdq.is_quantize(node) or qdq.is_dequantize(node):
+    if not constants or qdq.is_qdq(node):
         return
     with torch.no_grad():
         result = node.target(

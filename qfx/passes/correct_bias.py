@@ -38,10 +38,9 @@ class CorrectBias(Pass):
         batches = Batches.of(self.batches, graph, self.inputs).first(self.samples, graph)
         means = [Means(layer) for layer in layers(graph)]
         watch(graph, batches, [(one.layer.input, one.see) for one in means])
+        sharded = distributed.is_sharded(self.distributed)
         for one in means:
-            one.correct(
-                rounded(one.layer.weight, one.layer.grid), distributed.is_sharded(self.distributed)
-            )
+            one.correct(rounded(one.layer.weight, one.layer.grid), sharded)
         return bool(means)
 
 
@@ -80,11 +79,8 @@ class Means:
         moments = torch.stack([(gaps**power).sum(0) for power in range(3)])
         count, total, squares = distributed.summed(moments, sharded)
         mean = total / count
-        if (
-            any(distributed.gathered(self.padded, sharded))
-            or count[0] < 2
-            or not mean.isfinite().all()
-        ):
+        padded = any(distributed.gathered(self.padded, sharded))
+        if padded or count[0] < 2 or not mean.isfinite().all():
             return
         chance = (squares / count - mean**2).clamp(min=1e-30) / (count - 1)
         # Channels differ in size, so compare each with its own noise, and pool those ratios.

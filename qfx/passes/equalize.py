@@ -31,10 +31,7 @@ class Equalize(Pass):
     def run(self, graph: GraphModule) -> bool:
         pairs = [(node, second) for node in graph.graph.nodes if (second := _next_layer(node))]
         layers = dict.fromkeys(layer for pair in pairs for layer in pair)
-        tensors: dict[Node, Any] = {
-            layer: [None if x is None else constant_of(x).float().clone() for x in layer.args[1:3]]  # type: ignore[union-attr]
-            for layer in layers
-        }
+        tensors: dict[Node, Any] = {layer: list(map(_copy, layer.args[1:3])) for layer in layers}
         for _ in range(_ROUNDS):
             for first, second in pairs:
                 groups: Any = second.args[6] if role_of(second) == "conv" else 1
@@ -48,6 +45,11 @@ class Equalize(Pass):
                     layer.update_arg(position, constant)
         graph.meta[NOTES] = {**graph.meta.get(NOTES, {}), "equalized": True}
         return bool(pairs)
+
+
+def _copy(node: Any) -> Tensor | None:
+    tensor = constant_of(node)
+    return None if tensor is None else tensor.float().clone(memory_format=torch.contiguous_format)
 
 
 def _is_layer(node: Node) -> bool:

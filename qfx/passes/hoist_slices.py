@@ -9,7 +9,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from qfx.ir import shapes
-from qfx.ir.edit import add_call, arguments, is_pure, replace, value_of
+from qfx.ir.edit import add_call, arguments, is_pure, readers, replace, value_of
 from qfx.ir.roles import role_of
 from qfx.passes.base import Pass
 
@@ -39,7 +39,7 @@ class HoistSlices(Pass):
         moved: dict[Node, tuple[Pick, dict[int, int]]] = {}
         gains: set[Node] = set()
         for node in reversed(graph.graph.nodes):
-            picks = {_wanted(user, node, moved) for user in _readers(node)}
+            picks = {_wanted(user, node, moved) for user in readers(node)}
             pick = picks.pop() if len(picks) == 1 else None
             if pick is None or not is_pure(node) or _is_measured(node, pick[0]):
                 continue
@@ -53,7 +53,7 @@ class HoistSlices(Pass):
         for node in reversed(moved):
             _narrow(node, *moved[node], moved, slices)
         for node, ((axis, _), _) in moved.items():
-            for user in [user for user in _readers(node) if user not in moved]:
+            for user in [user for user in readers(node) if user not in moved]:
                 if user.target is aten.select.int:
                     user.args = (node, axis, 0)
                 else:
@@ -62,10 +62,6 @@ class HoistSlices(Pass):
             del node.meta["val"]
         shapes.complete(graph)
         return bool(moved)
-
-
-def _readers(node: Node) -> list[Node]:
-    return [user for user in node.users if user.target is not aten.sym_size.int]
 
 
 def _is_measured(node: Node, axis: int) -> bool:

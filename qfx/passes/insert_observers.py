@@ -20,6 +20,8 @@ from qfx.passes.base import OBSERVED, Pass
 from qfx.targets import TARGET
 
 aten = torch.ops.aten
+_ANY_LAYOUT: set[Any] = {aten.sym_size.int, aten.pad.default, aten.layer_norm.default}
+_ANY_LAYOUT |= {aten.chunk.default, operator.getitem}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,7 +90,6 @@ class InsertObservers(Pass):
 
 def _takes_any_layout(node: Node) -> bool:
     """Ops such as `as_strided`, and a user's own, may count on a contiguous operand."""
-    if node.op != "call_function" or not isinstance(value_of(node), torch.Tensor):
-        return True
-    known = node.target in (aten.pad.default, operator.getitem) or role_of(node) is not None
-    return known or torch.Tag.pointwise in getattr(node.target, "tags", ())
+    known = node.op != "call_function" or role_of(node) or node.target in _ANY_LAYOUT
+    on_sizes = all(isinstance(value_of(x), torch.SymInt) for x in node.all_input_nodes)
+    return bool(known) or on_sizes or torch.Tag.pointwise in getattr(node.target, "tags", ())

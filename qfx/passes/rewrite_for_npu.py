@@ -12,7 +12,16 @@ from torch.fx import GraphModule, Node
 
 from qfx.errors import warn
 from qfx.ir import shapes
-from qfx.ir.edit import add_call, add_constant, arguments, constant_of, is_float, is_pure, value_of
+from qfx.ir.edit import (
+    add_call,
+    add_constant,
+    arguments,
+    constant_of,
+    is_float,
+    is_pure,
+    op_of,
+    value_of,
+)
 from qfx.ir.origin import Pattern, describe, name_of, select
 from qfx.ir.roles import role_of
 from qfx.passes.base import Pass
@@ -82,7 +91,7 @@ class RewriteForNpu(Pass):
 
 def _respelled(node: Node) -> Node | None:
     x: Any = node.args[0] if node.args else None
-    if getattr(node.target, "overloadpacket", None) in _COPIES and is_pure(node):
+    if op_of(node) in _COPIES and is_pure(node):
         return x
     if node.target in _GATES:
         return add_call(node, aten.mul.Tensor, x, add_call(node, _GATES[node.target], x))

@@ -111,10 +111,8 @@ class _Products:
 
     def best_weight(self, sharded: bool) -> Tensor | None:
         original, grid, groups = self.layer.weight, self.layer.grid, self.layer.groups
-        sums, rows = (
-            distributed.summed(self.sums, sharded),
-            sum(distributed.gathered(self.rows, sharded)),
-        )
+        sums = distributed.summed(self.sums, sharded)
+        rows = sum(distributed.gathered(self.rows, sharded))
         diagonal = sums.diagonal(dim1=1, dim2=2)
         spread = diagonal.mean(1, keepdim=True)
         # The fewer rows there are for each input, the less their products can be trusted.

@@ -98,7 +98,7 @@ class _Conv:
         groups, last = options[3], torch.channels_last
         plain = x.is_cpu and x.ndim == 4 and x.dtype == torch.float32
         if not (plain and weight.stride(1) == 1 and weight.is_contiguous(memory_format=last)) or (
-            torch._C._select_conv_backend(  # type: ignore[attr-defined]
+            torch._C._select_conv_backend(
                 x, weight, bias, stride, padding, dilation, False, [0, 0], groups
             ).name
             != "Mkldnn"

@@ -18,7 +18,6 @@ from qfx.io.batches import Batches, Call, Inputs, blaming
 from qfx.io.capture import capture, evaluating
 from qfx.io.foreign import adopt
 from qfx.ir.module import Module
-from qfx.ir.tree import tensors_in
 from qfx.passes import Pipeline, recipes
 from qfx.report import advice, html
 from qfx.report.inspection import Inspection, inspect, megabytes, table, weight_bytes
@@ -109,14 +108,16 @@ def compare(
     kept: list[Call] = []
     with evaluating(model), evaluating(quantized):
         for index, call in enumerate(Batches(batches, model, inputs, purpose="comparison")):
-            expected, actual = (_outputs(m, call, index) for m in (model, quantized))
+            with blaming(f"Comparison batch {index}"):
+                expected, actual = call.outputs(model), call.outputs(quantized)
             if [x.shape for x in expected] != [x.shape for x in actual]:
                 raise Error("The two models' outputs differ in shape. Pass a model and its copy.")
             noise.add(expected, actual)
             samples += call.size()
-            if expected[0].is_floating_point() and expected[0].ndim == 2 < expected[0].shape[1] + 1:
-                agreed += int((expected[0].argmax(1) == actual[0].argmax(1)).sum())
-                ranked += len(expected[0])
+            scores = expected[0]
+            if scores.is_floating_point() and scores.ndim == 2 and scores.shape[1] > 1:
+                agreed += int((scores.argmax(1) == actual[0].argmax(1)).sum())
+                ranked += len(scores)
             if sum(one.size() for one in kept) < _LAYER_SAMPLES:
                 kept.append(call.map(torch.clone))
         contenders = {"int8": quantized, "float": model, **_engine_float(model, quantized, kept[0])}
@@ -125,16 +126,17 @@ def compare(
     latency = {name: statistics.median(medians) for name, medians in times.items()}
     graph = quantized.graph if isinstance(quantized, Lowered) else quantized
     return Comparison(
-        *(inspection, samples, noise.sqnr, agreed / ranked if ranked else None),
-        *(weight_bytes(model), timed.size(), latency["int8"], latency["float"]),
-        latency.get("engine"),
-        lambda: _layer_errors(model, graph, kept),
+        inspection=inspection,
+        samples=samples,
+        sqnr=noise.sqnr,
+        top1_agreement=agreed / ranked if ranked else None,
+        float_size=weight_bytes(model),
+        batch_size=timed.size(),
+        latency=latency["int8"],
+        float_latency=latency["float"],
+        engine_float_latency=latency.get("engine"),
+        _layers=lambda: _layer_errors(model, graph, kept),
     )
-
-
-def _outputs(module: nn.Module, call: Call, index: int) -> list[torch.Tensor]:
-    with blaming(f"Comparison batch {index}"):
-        return tensors_in(call.map(torch.clone)(module))
 
 
 def _engine_float(model: nn.Module, quantized: nn.Module, call: Call) -> dict[str, nn.Module]:

@@ -122,7 +122,7 @@ def _rounds(layer: Node) -> bool:
 
 
 def _unrounded(x: Any) -> Any:
-    while qdq.is_quantize(x) or qdq.is_dequantize(x):
+    while qdq.is_qdq(x):
         x = x.args[0]
     return x
 

@@ -33,7 +33,7 @@ class _Recorder(Interpreter):
 def outputs_of(model: nn.Module, call: Call) -> list[Tensor]:
     """A model's results, with its state and its arguments left as they were."""
     with evaluating(model):
-        return tensors_in(call.map(torch.clone)(model))
+        return call.outputs(model)
 
 
 def trace(

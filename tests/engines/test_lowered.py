@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import qfx
+from qfx.testing import assert_engine_agrees
 from tests.models import Function, images, residual, sqnr
 
 pytestmark = pytest.mark.parametrize("engine", ["openvino", "onnxruntime"])
@@ -31,6 +32,27 @@ def test_every_layer_runs_on_an_int8_kernel(graph, engine):
 def test_a_layer_with_a_float_result_runs_on_an_int8_kernel(layer, engine):
     q = qfx.quantize(nn.Sequential(layer, nn.SiLU()), torch.randn(2, 8, 8, 8))
     assert qfx.inspect(qfx.lower(q, engine=engine)).executed_int8_share == 1
+
+
+@pytest.mark.parametrize("effort", [0, 1])
+@pytest.mark.parametrize("low, high", [(0, 6), (-1, 1), (0.5, 2)])
+def test_a_clamp_that_is_reached_keeps_its_bounds_and_its_convs_in_int8(low, high, effort, engine):
+    model = nn.Sequential(
+        nn.Conv2d(8, 8, 1), nn.Hardtanh(low, high), nn.Conv2d(8, 8, 3, groups=8), nn.ReLU()
+    )
+    x = torch.randn(2, 8, 8, 8) * 10
+    q = qfx.quantize(model, x, effort=effort)
+    assert qfx.inspect(qfx.lower(q, engine=engine)).executed_int8_share == 1
+    assert_engine_agrees(q, [x * 3], engine=engine)
+
+
+def test_the_integers_that_an_engine_returns_are_those_that_it_computed_with(engine):
+    """Half the means of two integers are ties, which int8 and uint8 can round apart."""
+    first, second = nn.Conv3d(4, 4, 1, groups=4, bias=False), nn.Conv2d(4, 2, 2, groups=2)
+    model = Function(lambda x, a, b: b(torch.mean(a(x), 4)), first, second)
+    data = [torch.randn(3, 4, 6, 6, 2)]
+    with warnings.catch_warnings(action="ignore"):  # Without VNNI, these weights could saturate.
+        assert_engine_agrees(qfx.quantize(model, data, target="qnnpack"), data, engine=engine)
 
 
 def test_a_float_graph_runs_on_no_int8_kernel(engine):

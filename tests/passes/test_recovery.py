@@ -129,6 +129,22 @@ def test_equalization_keeps_the_function_and_helps_per_tensor_weights():
     assert equalized > plain + 10
 
 
+def test_equalization_takes_channels_last_weights():
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 4, 3))
+    model, data = model.to(memory_format=torch.channels_last), images()
+    assert sqnr(model(data[0]), run(model, data, P.Equalize())(data[0])) > 100
+
+
+@pytest.mark.parametrize("gain, highest", [(20, 6), (1, None)])
+def test_a_clipped_range_has_headroom_only_within_a_clamps_bounds(gain, highest):
+    model = nn.Sequential(nn.Linear(4, 4), nn.ReLU6(), nn.Linear(4, 4))
+    x = torch.randn(8, 4) * gain
+    _, second = qfx.quantize(model, x).graph.find_nodes(op="call_function", target=qdq.Q)
+    _, scale, zero_point, _, qmax, _ = second.args
+    expected = highest or 1.25 * model[:2](x).max().item()
+    assert (qmax - zero_point) * scale == pytest.approx(expected, rel=1e-5 if highest else 0.1)
+
+
 def test_qnnpack_is_the_same_at_every_effort():
     model, data = residual(), images()
     results = [qfx.quantize(model, data, target="qnnpack", effort=e)(data[0]) for e in (0, 2)]

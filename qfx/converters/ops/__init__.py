@@ -1,29 +1,7 @@
-"""The converters, one family of ops a file."""
+"""The converters, one family of ops a file. Importing a file fills the table."""
 
-from qfx.converters.ops import (
-    activations,
-    convolution,
-    dynamic,
-    elementwise,
-    indexing,
-    linear,
-    normalization,
-    pooling,
-    quantization,
-    reductions,
-    shapes,
-)
+import importlib
+import pkgutil
 
-__all__ = [
-    "activations",
-    "convolution",
-    "dynamic",
-    "elementwise",
-    "indexing",
-    "linear",
-    "normalization",
-    "pooling",
-    "quantization",
-    "reductions",
-    "shapes",
-]
+for _family in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_family.name}")

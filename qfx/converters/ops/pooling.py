@@ -17,8 +17,8 @@ from qfx.converters.table import converter
 
 def _window(net: Network, x: Value, rank: int, options: Sequence[Any], ceil_mode: bool) -> Window:
     """Engines disagree on `ceil_mode`, so it becomes more padding at the end."""
-    kernel, stride, padding, dilation = (per_axis(o or options[0] if i == 1 else o, rank)
-                                         for i, o in enumerate(options))  # fmt: skip
+    kernel, stride, padding, dilation = (per_axis(option or 0, rank) for option in options)
+    stride = stride if options[1] else kernel
     after = list(padding)
     for i in range(rank) if ceil_mode else ():
         size, count = x.shape[i - rank], net.shape[i - rank]
@@ -57,10 +57,8 @@ def avg_pool(rank: int, net: Network, x: Value, *options: Any) -> Value:
         # The padding counts, but what a window overhangs beyond it does not.
         x = net.pad(x, window.before, window.before, 0)
         overhang = tuple(max(b - a, 0) for a, b in zip(window.before, window.after, strict=True))
-        window, count_padding = (
-            dataclasses.replace(window, before=(0,) * rank, after=overhang),
-            False,
-        )
+        window = dataclasses.replace(window, before=(0,) * rank, after=overhang)
+        count_padding = False
     return _pool(net, net.builder.avg_pool, x, window, count_padding and any(window.before))
 
 

@@ -24,10 +24,7 @@ class OnnxFileModule(nn.Module):
         if saturates(OnnxRuntime):  # This entry makes it use kernels that do not.
             config = {"session.x64quantprecision": "1", **engine.config}
             engine = dataclasses.replace(engine, config=config)
-        self.engine, self._session = (
-            engine,
-            engine.load(str(path)).session,
-        )
+        self.engine, self._session = engine, engine.load(str(path)).session
         self.inputs = {x.name: _declared(x) for x in self._session.get_inputs()}
 
     def forward(self, *args: torch.Tensor, **kwargs: torch.Tensor) -> list[torch.Tensor]:
