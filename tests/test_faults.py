@@ -299,6 +299,16 @@ FUSED_WRONGLY = {
         Function(lambda x, a: a(F.adaptive_max_pool2d(torch.cat([x, x * 2], 3), (3, 3))), conv()),
         IMAGE,
     ),
+    "reduction after a new axis": lambda: (
+        Function(
+            lambda x, a: a(F.adaptive_avg_pool3d(x[..., None], (1, 3, 1)).sum(3)), nn.Linear(1, 4)
+        ),
+        IMAGE,
+    ),
+    "maximum after a new axis": lambda: (
+        Function(lambda x, a: a(F.adaptive_max_pool3d(x[..., None], (1, 2, 2))), nn.Linear(2, 4)),
+        IMAGE,
+    ),
     "padded pointwise conv with a stride": lambda: (
         nn.Sequential(nn.Conv2d(4, 4, 1), nn.Conv2d(4, 4, 1, stride=2, padding=1)),
         IMAGE,
@@ -313,6 +323,14 @@ def test_what_openvino_fuses_wrongly_is_kept_from_it(name, everywhere):
     target = dataclasses.replace(qfx.get_target("cpu"), quantize_outputs=everywhere)
     check(model, batches := data(shape), target)
     assert_engine_agrees(qfx.capture(model, batches[0]), batches[:1], engine="openvino")
+
+
+@pytest.mark.filterwarnings(SATURATES)
+def test_a_chain_of_linear_layers_keeps_every_bias_on_any_cpu():
+    """Without VNNI OpenVINO runs these weights in float, and would fuse the first two layers."""
+    model, batches = nn.Sequential(*(nn.Linear(16, 16) for _ in range(3))), data((16,))
+    graph = qfx.quantize(model, batches, target="cpu-vnni")
+    assert_engine_agrees(graph, batches[:1], engine="openvino")
 
 
 def test_channels_last_changes_nothing():

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ import torch
 
 from qfx.converters.builder import Value, Window
 from qfx.converters.cpu import CpuBuilder, can_saturate
+from qfx.converters.network import is_static
 from qfx.ir.qdq import Grid
 
 # OpenVINO moves a DQ past these, so that a product after them takes the integers.
@@ -43,31 +43,37 @@ class OpenVinoBuilder(CpuBuilder):
         return super().second(x, layout)
 
     def linear(self, x: Value, weight: Value, bias: Value | None) -> str:
+        if self.saturates and (kernel := self._pointwise_kernel(x, weight)):
+            return self._as_conv(x, kernel, weight.shape, bias)
+        if x.rank > 2 or not is_static(*weight.shape):
+            return super().linear(x, weight, bias)
+        # It fuses a chain of products of rank 2, and then may lose a bias or fail to compile.
+        stack = self.node("Reshape", self.first(x), self._integers([1, -1, weight.shape[0]]))
+        result = super().linear(Value(lambda: stack, (1, *x.shape), x.dtype), weight, bias)
+        return self.node("Reshape", result, self._integers([-1, weight.shape[1]]))
+
+    def _pointwise_kernel(self, x: Value, weight: Value) -> str | None:
+        """A linear layer's weight as a conv's, if an int8 kernel can take both operands."""
+        if not (x.source and weight.source) or weight.source[0].constant is None:
+            return None
+        integers, grid = weight.source[0].constant.T, weight.source[1]
+        odd = grid.axis == 0 or x.source[1].axis is not None or x.source[0].constant is not None
+        if odd or weight.shape[0] == 1 or can_saturate(integers, grid, 0):
+            return None
+        grid = dataclasses.replace(grid, axis=grid.axis and 0)
+        return self.rounding("DequantizeLinear", self.constant(integers[..., None, None]), grid)
+
+    def _as_conv(self, x: Value, kernel: str, sizes: Sequence[int], bias: Value | None) -> str:
         """Without VNNI its int8 conv kernel is twice as fast as its matrix product's.
 
         It keeps a conv's channels last, so the transposes around this one move no data.
         """
-        if weight.shape == (1, 1):  # It fails to compile some products by such a matrix.
-            product = self.node("Mul", x, weight)
-            return product if bias is None else self.node("Add", product, bias)
-        rows, integers = math.prod(x.shape[:-1]), weight.source and weight.source[0].constant
-        if not (self.saturates and x.source and weight.source) or integers is None:
-            return super().linear(x, weight, bias)
-        grid, (inputs, outputs) = weight.source[1], weight.shape
-        odd = grid.axis == 0 or x.source[1].axis is not None or x.source[0].constant is not None
-        if odd or inputs == 1 or can_saturate(integers.T, grid, 0):
-            return super().linear(x, weight, bias)
-        grid = dataclasses.replace(grid, axis=grid.axis and 0)
-        kernel = self.rounding("DequantizeLinear", self.constant(integers.T[..., None, None]), grid)
+        inputs, outputs = sizes
         image = self.node("Reshape", x, self._integers([1, 1, -1, inputs]))
         conv = self.node("Conv", self.node("Transpose", image, perm=[0, 3, 1, 2]), kernel, bias)
-        result = self.node(
-            "Transpose", self._counted(conv, rows, inputs, outputs), perm=[0, 2, 3, 1]
-        )
-        leading = self.node("Shape", x, end=-1)
-        return self.node(
-            "Reshape", result, self.node("Concat", leading, self._integers([outputs]), axis=0)
-        )
+        result = self.node("Transpose", self._counted(conv, *x.shape, outputs), perm=[0, 2, 3, 1])
+        shape = self.node("Shape", x, end=-1), self._integers([outputs])
+        return self.node("Reshape", result, self.node("Concat", *shape, axis=0))
 
     def conv(self, x: Value, weight: Value, bias: Value | None, window: Window, groups: int) -> str:
         padded, rank = any(window.before + window.after), len(window.kernel)
@@ -91,6 +97,10 @@ class OpenVinoBuilder(CpuBuilder):
     def _hidden(self, x: Value) -> str:
         return self.node("Max", x, self.constant(torch.tensor(torch.finfo().min)))
 
+    def _apart(self, x: str) -> str:
+        """The same values. It fuses only an op that has one reader, and this is two."""
+        return self.node("Max", x, x)
+
     def matmul(self, a: Value, b: Value) -> str:
         """It multiplies two activations in int8 only if both their zero points are 0."""
         if a.source and b.source and b.source[0].constant is None and a.source[0].constant is None:
@@ -103,12 +113,14 @@ class OpenVinoBuilder(CpuBuilder):
         """Its reductions from or to integers go wrong when it fuses the next op into them."""
         if not x.dtype.is_floating_point:
             wide = Value(lambda: self.cast(x, torch.float32), x.shape, torch.float32)
-            return self.node("Cast", super().reduce(op, wide, axes), to=self._type(x.dtype))
-        if op in ("min", "max"):
-            result = super().reduce(op, x, axes)
-            return self.node("Max", result, result)  # It fuses only into an op with one reader.
+            return self.node("Cast", self.reduce(op, wide, axes), to=self._type(x.dtype))
         pools = op == "mean" and x.rank == 4 and list(axes) == [2, 3]
-        return super().reduce(op, x if pools else self._in_float(x), axes)
+        x = x if pools or op in ("min", "max") else self._in_float(x)
+        if 1 in x.shape and x.handle.startswith(("Reshape", "Transpose")):
+            # It moves a new axis of size 1 past a reduction, and puts it in the wrong place.
+            x = dataclasses.replace(x, make=functools.partial(self._apart, x.handle))
+        result = super().reduce(op, x, axes)
+        return self._apart(result) if op in ("min", "max") else result
 
     def gather(self, x: Value, indices: Value, axis: int) -> str:
         """It cannot move a scale that varies along the axis past a gather, but tries to."""

@@ -17,6 +17,7 @@ from qfx.ir.roles import role_of
 from qfx.ir.spec import Spec
 from qfx.observers import make_observer
 from qfx.passes.base import OBSERVED, Pass
+from qfx.passes.running import is_plain_conv
 from qfx.targets import TARGET
 
 aten = torch.ops.aten
@@ -90,6 +91,8 @@ class InsertObservers(Pass):
 
 def _takes_any_layout(node: Node) -> bool:
     """Ops such as `as_strided`, and a user's own, may count on a contiguous operand."""
+    if role_of(node) in ("conv", "conv_transpose"):
+        return is_plain_conv(node)
     known = node.op != "call_function" or role_of(node) or node.target in _ANY_LAYOUT
     on_sizes = all(isinstance(value_of(x), torch.SymInt) for x in node.all_input_nodes)
     return bool(known) or on_sizes or torch.Tag.pointwise in getattr(node.target, "tags", ())

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
 
 from qfx.io.batches import Batches, blaming
-from qfx.ir.edit import attribute, constant_of, is_mutation
+from qfx.ir.edit import arguments, attribute, constant_of, is_mutation, value_of
 from qfx.ir.module import Module
 from qfx.ir.roles import WEIGHTED, role_of
 from qfx.observers import Observer
@@ -75,13 +75,23 @@ class _Run(Interpreter):
         return result
 
 
+def is_plain_conv(node: Node) -> bool:
+    """Channels last, oneDNN can crash on dilation together with more padding than a window uses."""
+    if node.target is not aten.conv2d.default or len(node.args) < 7:
+        return False
+    _, weight, _, _, padding, dilation, _ = arguments(node).values()
+    kernel = value_of(weight).shape[2:]
+    sides = zip(list(padding) * 2, kernel, strict=False)
+    return set(dilation) == {1} and all(isinstance(n, int) and pad < n for pad, n in sides)
+
+
 def _quicker(graph: GraphModule, node: Node) -> Callable[..., Tensor] | None:
     args: Any = node.args
     if node.kwargs:
         return None
     if node.target in _IN_PLACE and role_of(args[0]) in (*WEIGHTED, "add"):
         return _IN_PLACE[node.target] if len(args[0].users) == 1 else None
-    if node.target is aten.conv2d.default and len(args) == 7:
+    if is_plain_conv(node):
         weight = args[1]
         observed = weight.op == "call_module" and isinstance(attribute(graph, weight), Observer)
         return None if constant_of(weight.args[0] if observed else weight) is None else _Conv()
@@ -95,16 +105,16 @@ class _Conv:
 
     def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
         stride, padding, dilation = (list(option) * (2 // len(option)) for option in options[:3])
-        groups, last = options[3], torch.channels_last
-        plain = x.is_cpu and x.ndim == 4 and x.dtype == torch.float32
-        if not (plain and weight.stride(1) == 1 and weight.is_contiguous(memory_format=last)) or (
-            torch._C._select_conv_backend(
-                x, weight, bias, stride, padding, dilation, False, [0, 0], groups
-            ).name
-            != "Mkldnn"
-        ):
+        if not _is_onednn(x, weight, bias, stride, padding, dilation, False, [0, 0], options[3]):
             return aten.conv2d.default(x, weight, bias, *options)
-        window, ops = (padding, stride, dilation, groups), torch.ops.mkldnn
+        window, ops = (padding, stride, dilation, options[3]), torch.ops.mkldnn
         if self.packed is None:
             self.packed = ops._reorder_convolution_weight(weight, *window, list(x.shape))
         return ops._convolution_pointwise(x, self.packed, bias, *window, "none", [], "")
+
+
+def _is_onednn(x: Tensor, weight: Tensor, *options: Any) -> bool:
+    """Whether PyTorch would itself run oneDNN's channels-last kernel."""
+    last = weight.stride(1) == 1 < weight.stride(0) and weight.stride(3) == weight.shape[1]
+    plain = last and x.is_cpu and x.ndim == 4 and x.dtype == torch.float32
+    return plain and torch._C._select_conv_backend(x, weight, *options).name == "Mkldnn"

@@ -47,6 +47,11 @@ def test_an_op_that_reads_memory_is_calibrated_on_the_layout_that_it_expects():
     assert sqnr(model(data[0]), qfx.quantize(model, data, effort=0)(data[0])) > 25
 
 
+def test_a_dilated_conv_on_which_onednn_crashes_channels_last_is_calibrated():
+    model, x = nn.Conv2d(3, 8, 1, stride=2, padding=1, dilation=2), torch.randn(3, 3, 14, 1)
+    assert sqnr(model(x), qfx.quantize(model, x)(x)) > 25
+
+
 def test_a_result_with_a_second_reader_is_not_rectified_in_place():
     def forward(x, a, b, c):
         y = a(x)
