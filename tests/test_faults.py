@@ -276,6 +276,11 @@ def test_batches_of_unequal_shape_give_a_model_for_other_shapes_too(source):
         assert_engine_agrees(graph, unseen, engine=engine, strict=True)
 
 
+def with_bias(layer, bias):
+    layer.bias.fill_(bias)
+    return layer
+
+
 FUSED_WRONGLY = {
     "global max pool": lambda: (pooled(nn.AdaptiveMaxPool2d(1)), IMAGE),
     "average pool that counts its padding": lambda: (pooled(nn.AvgPool2d(3, 1, 1)), IMAGE),
@@ -309,6 +314,46 @@ FUSED_WRONGLY = {
         Function(lambda x, a: a(F.adaptive_max_pool3d(x[..., None], (1, 2, 2))), nn.Linear(2, 4)),
         IMAGE,
     ),
+    "mean over time after a conv without a bias": lambda: (
+        Function(lambda x, a: a(x).relu().mean(2), nn.Conv1d(4, 4, 3, bias=False)),
+        (4, 9),
+    ),
+    "maximum over time after a conv without a bias": lambda: (
+        Function(lambda x, a: a(x).amax(2, True), nn.Conv1d(4, 4, 3, bias=False)),
+        (4, 9),
+    ),
+    "a factor for each channel after a mean over time": lambda: (
+        Function(
+            lambda x, p, a: a(x) * (x.mean(2, True) * p), torch.rand(4, 1), nn.Conv1d(4, 4, 1)
+        ),
+        (4, 9),
+    ),
+    "padded average pool after a shift": lambda: (
+        Function(
+            lambda x, a, p: F.avg_pool2d(a(x) * p + p, 3, 1, 1),
+            nn.Linear(8, 8),
+            torch.rand(4, 1, 1),
+        ),
+        IMAGE,
+    ),
+    "average pool of less than a vector": lambda: (
+        Function(
+            lambda x, a, b: b(F.avg_pool2d(a(x), 3, 2)), nn.Conv2d(4, 3, 1), nn.Conv2d(3, 3, 1)
+        ),
+        (4, 3, 4),
+    ),
+    "padded 3-D conv with two results for each channel": lambda: (
+        nn.Conv3d(3, 6, 2, stride=2, padding=1, groups=3),
+        (3, 5, 5, 3),
+    ),
+    "a ReLU on one channel that is never active": lambda: (
+        nn.Sequential(with_bias(nn.Conv2d(4, 1, 1), -9), nn.ReLU(), nn.Conv2d(1, 4, 1)),
+        IMAGE,
+    ),
+    "a matrix of one weight after a cat": lambda: (
+        Function(lambda x, a, b: b(a(torch.cat([x, x], 1))), nn.Linear(1, 1), nn.Conv1d(10, 4, 1)),
+        (5, 1),
+    ),
     "padded pointwise conv with a stride": lambda: (
         nn.Sequential(nn.Conv2d(4, 4, 1), nn.Conv2d(4, 4, 1, stride=2, padding=1)),
         IMAGE,
@@ -323,6 +368,14 @@ def test_what_openvino_fuses_wrongly_is_kept_from_it(name, everywhere):
     target = dataclasses.replace(qfx.get_target("cpu"), quantize_outputs=everywhere)
     check(model, batches := data(shape), target)
     assert_engine_agrees(qfx.capture(model, batches[0]), batches[:1], engine="openvino")
+
+
+def test_a_clamp_between_two_grids_keeps_its_exact_bounds():
+    model = nn.Sequential(nn.Linear(6, 6), nn.Hardtanh(), nn.Linear(6, 6))
+    forward = Function(lambda x, m: (m[2](m[1](y := m[0](x))), y), model)
+    target = dataclasses.replace(qfx.get_target("cpu"), quantize_outputs=True)
+    graph = qfx.quantize(forward, batches := data((6,), 30), target=target)
+    assert_engine_agrees(graph, batches[:1], engine="openvino")
 
 
 @pytest.mark.filterwarnings(SATURATES)

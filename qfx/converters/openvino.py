@@ -1,7 +1,12 @@
-"""ONNX in the forms that OpenVINO runs fast and rightly."""
+"""ONNX in the forms that OpenVINO runs fast and rightly.
+
+Some of its rewrites give wrong results. `_apart` keeps it from each, and `tests/test_faults.py` has
+a model for each.
+"""
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +20,7 @@ from qfx.ir.qdq import Grid
 # OpenVINO moves a DQ past these, so that a product after them takes the integers.
 _TRANSPARENT = {"Reshape", "Transpose", "Expand", "Slice", "Concat", "Gather", "Pad", "Resize"}
 _TRANSPARENT |= {"MaxPool", "ReduceMax", "ReduceMin", "Relu", "Clip", "Mul", "Div", "Add", "Sub"}
+_VECTOR = 64  # Bytes, with AVX-512.
 
 
 def _from_zero(x: Value) -> bool:
@@ -24,30 +30,65 @@ def _from_zero(x: Value) -> bool:
 
 
 class OpenVinoBuilder(CpuBuilder):
+    """Follows what the engine may move or fuse from one op to the next.
+
+    Attributes:
+        _dequantized: The tensors that it may hold as integers.
+        _scaled: Those that it may hold as a product's sums, to be scaled later.
+        _row_results: Those that it may compute inside a reduction over the last of three axes.
+    """
+
     def __init__(self, name: str, saturates: bool) -> None:
         super().__init__(name, saturates)
-        self._traces_to_integers: set[str] = set()
+        self._dequantized, self._scaled, self._row_results = set[str](), set[str](), set[str]()
         self._pads_points = False
 
     def node(self, op: str, *inputs: Value | str | None, **attributes: Any) -> str:
         result = super().node(op, *inputs, **attributes)
-        names = (x.handle if isinstance(x, Value) else x for x in inputs)
-        traced = op in _TRANSPARENT and not self._traces_to_integers.isdisjoint(names)
-        if traced or op == "DequantizeLinear":
-            self._traces_to_integers.add(result)
+        names = [x.handle if isinstance(x, Value) else x for x in inputs if x]
+        if op == "DequantizeLinear" or (op in _TRANSPARENT and self._dequantized & {*names}):
+            self._dequantized.add(result)
+        varying = [name for name in names if name not in self.constants]
+        if op == "MatMul":
+            self._scaled.add(result)
+        elif op == "Reshape" or (len(varying) == 1 and op != "Conv"):
+            for known in (self._scaled, self._row_results):
+                if known.intersection(varying[:1]):
+                    known.add(result)
         return result
 
+    def _apart(self, x: Value) -> Value:
+        """The same values, from an op that it neither fuses nor moves anything past."""
+        return Value(lambda: self.node("Max", x, x), x.shape, x.dtype)
+
+    def _in_float(self, x: Value) -> Value:
+        return self._apart(x) if x.handle in self._dequantized else x
+
+    def quantize(self, x: Value, grid: Grid) -> str:
+        """It adds a layer's bias to both ends of the next Q's range, and fails if they meet."""
+        tiny = grid.scale.min() < torch.finfo().eps  # Such as after a ReLU that was never active.
+        return super().quantize(self._apart(x) if tiny else x, grid)
+
     def second(self, x: Value, layout: str) -> Value | str:
-        if self.saturates and x.source is None and x.handle in self._traces_to_integers:
-            return self._hidden(x)
+        if self.saturates and x.source is None:
+            return self._in_float(x)
         return super().second(x, layout)
 
+    def exact(self, x: Value, integers: Value, grid: Grid) -> Value | str:
+        """OpenVINO has no other int8 kernel, so hide from it that the operand is quantized."""
+        if integers.constant is not None:
+            return self.constant(grid.dequantize(integers.constant))
+        return self._apart(x)
+
     def linear(self, x: Value, weight: Value, bias: Value | None) -> str:
+        if weight.shape == (1, 1):  # It fails to compile some products by such a matrix.
+            product = self.node("Mul", x, weight)
+            return product if bias is None else self.node("Add", product, bias)
         if self.saturates and (kernel := self._pointwise_kernel(x, weight)):
             return self._as_conv(x, kernel, weight.shape, bias)
         if x.rank > 2 or not is_static(*weight.shape):
             return super().linear(x, weight, bias)
-        # It fuses a chain of products of rank 2, and then may lose a bias or fail to compile.
+        # It fuses a chain of products of rank 2, and then may lose a bias.
         stack = self.node("Reshape", self.first(x), self._integers([1, -1, weight.shape[0]]))
         result = super().linear(Value(lambda: stack, (1, *x.shape), x.dtype), weight, bias)
         return self.node("Reshape", result, self._integers([-1, weight.shape[1]]))
@@ -71,56 +112,73 @@ class OpenVinoBuilder(CpuBuilder):
         inputs, outputs = sizes
         image = self.node("Reshape", x, self._integers([1, 1, -1, inputs]))
         conv = self.node("Conv", self.node("Transpose", image, perm=[0, 3, 1, 2]), kernel, bias)
+        self._scaled.add(conv)
         result = self.node("Transpose", self._counted(conv, *x.shape, outputs), perm=[0, 2, 3, 1])
         shape = self.node("Shape", x, end=-1), self._integers([outputs])
         return self.node("Reshape", result, self.node("Concat", *shape, axis=0))
 
     def conv(self, x: Value, weight: Value, bias: Value | None, window: Window, groups: int) -> str:
         padded, rank = any(window.before + window.after), len(window.kernel)
-        # Its grouped 3-D kernel pads with 0, not the zero point.
-        if x.rank == 5 and groups > 1 and weight.shape[1] > 1 and padded and not _from_zero(x):
+        # Its grouped 3-D kernel pads with 0, not the zero point. Its depthwise one is right.
+        depthwise = weight.shape[:2] == (groups, 1)
+        if rank == 3 and groups > 1 and not depthwise and padded and not _from_zero(x):
             x = self._in_float(x)
-        result = super().conv(x, weight, bias, window, groups)
-        if max(window.kernel) > 1:
-            return result
         # It moves a pointwise conv's stride into the pointwise convs before it, and forgets
         # their padding and its own. Once there is such padding, a slice takes the stride's place.
-        self._pads_points |= padded or x.handle.startswith("Pad")
-        if not self._pads_points or max(window.stride) == 1:
-            return result
+        pointwise = max(window.kernel) == 1
+        self._pads_points |= pointwise and (padded or x.handle.startswith("Pad"))
+        sliced = pointwise and self._pads_points and max(window.stride) > 1
         every = dataclasses.replace(window, stride=(1,) * rank)
-        dense = super().conv(x, weight, bias, every, groups)
-        self.work[dense] = self.work[result]
+        result = super().conv(x, weight, bias, every if sliced else window, groups)
+        if bias is None or bias.constant is None or not bias.constant.any():
+            self._scaled.add(result)
+        if not sliced:
+            return result
+        self._counted(result, x.shape[0], *window.counts(x.shape[2:]), *weight.shape)
         bounds = [0] * rank, [2**31 - 1] * rank, range(2, 2 + rank), window.stride
-        return self.node("Slice", dense, *map(self._integers, bounds))
+        return self.node("Slice", result, *map(self._integers, bounds))
 
-    def _hidden(self, x: Value) -> str:
-        return self.node("Max", x, self.constant(torch.tensor(torch.finfo().min)))
-
-    def _apart(self, x: str) -> str:
-        """The same values. It fuses only an op that has one reader, and this is two."""
-        return self.node("Max", x, x)
+    def conv_transpose(self, *args: Any) -> str:
+        self._scaled.add(result := super().conv_transpose(*args))
+        return result
 
     def matmul(self, a: Value, b: Value) -> str:
         """It multiplies two activations in int8 only if both their zero points are 0."""
         if a.source and b.source and b.source[0].constant is None and a.source[0].constant is None:
-            a = Value(
-                functools.partial(self.rounding, "DequantizeLinear", *a.source), a.shape, a.dtype
-            )
+            signed = functools.partial(self.rounding, "DequantizeLinear", *a.source)
+            a = Value(signed, a.shape, a.dtype)
         return super().matmul(a, b)
 
     def reduce(self, op: str, x: Value, axes: Sequence[int]) -> str:
-        """Its reductions from or to integers go wrong when it fuses the next op into them."""
+        """These go wrong if it fuses the next op: any from or to integers, and any along rows."""
         if not x.dtype.is_floating_point:
             wide = Value(lambda: self.cast(x, torch.float32), x.shape, torch.float32)
             return self.node("Cast", self.reduce(op, wide, axes), to=self._type(x.dtype))
+        rows, extreme = x.rank == 3 and list(axes) == [2], op in ("min", "max")
         pools = op == "mean" and x.rank == 4 and list(axes) == [2, 3]
-        x = x if pools or op in ("min", "max") else self._in_float(x)
-        if 1 in x.shape and x.handle.startswith(("Reshape", "Transpose")):
-            # It moves a new axis of size 1 past a reduction, and puts it in the wrong place.
-            x = dataclasses.replace(x, make=functools.partial(self._apart, x.handle))
+        # It moves a new axis of size 1 past a reduction, and puts it in the wrong place.
+        new_axis = 1 in x.shape[min(axes) :] and x.handle.startswith("Reshape")
+        if new_axis or (rows and x.handle in self._scaled):
+            x = self._apart(x)
+        elif rows or not (pools or extreme):
+            x = self._in_float(x)
         result = super().reduce(op, x, axes)
-        return self._apart(result) if op in ("min", "max") else result
+        if rows:
+            self._row_results.add(result)
+        return self.node("Max", result, result) if extreme else result
+
+    def binary(self, op: str, a: Value, b: Value) -> str:
+        """Fused into a reduction along rows, a constant for each channel is misread."""
+        if any(x.constant is not None and x.constant.numel() > 1 for x in (a, b)):
+            a, b = (self._apart(x) if x.handle in self._row_results else x for x in (a, b))
+        result = super().binary(op, a, b)
+        if op in ("mul", "div") and b.constant is not None and a.handle in self.work:
+            self.work[result] = self.work[a.handle]  # The fused kernel may have only this name.
+        return result
+
+    def activation(self, op: str, x: Value, *parameters: float) -> str:
+        """It clamps integers, and so rounds the bounds."""
+        return super().activation(op, self._in_float(x) if op == "clip" else x, *parameters)
 
     def gather(self, x: Value, indices: Value, axis: int) -> str:
         """It cannot move a scale that varies along the axis past a gather, but tries to."""
@@ -128,22 +186,10 @@ class OpenVinoBuilder(CpuBuilder):
         return super().gather(x if stored else self._in_float(x), indices, axis)
 
     def avg_pool(self, x: Value, window: Window, count_padding: bool) -> str:
-        """In int8 it has no kernel for some 1-D pools, and pads with 0, not the zero point."""
-        right = x.rank > 3 and (_from_zero(x) or not count_padding)
-        return super().avg_pool(x if right else self._in_float(x), window, count_padding)
-
-    def _in_float(self, x: Value) -> Value:
-        traced = x.handle in self._traces_to_integers
-        return Value(lambda: self._hidden(x), x.shape, x.dtype) if traced else x
-
-    def binary(self, op: str, a: Value, b: Value) -> str:
-        result = super().binary(op, a, b)
-        if op in ("mul", "div") and b.constant is not None and a.handle in self.work:
-            self.work[result] = self.work[a.handle]  # The fused kernel may have only this name.
-        return result
-
-    def exact(self, x: Value, integers: Value, grid: Grid) -> str:
-        """OpenVINO has no other int8 kernel, so hide from it that the operand is quantized."""
-        if integers.constant is not None:
-            return self.constant(grid.dequantize(integers.constant))
-        return self._hidden(x)
+        """It moves any shift past the padding, and in int8 fails on less than a vector of data."""
+        sizes = zip(x.shape[1:], (x.shape[1], *window.counts(x.shape[2:])), strict=True)
+        if count_padding and not _from_zero(x):
+            x = self._apart(x)
+        elif x.rank == 3 or math.prod(min(p) for p in sizes if is_static(*p)) < _VECTOR:
+            x = self._in_float(x)
+        return super().avg_pool(x, window, count_padding)

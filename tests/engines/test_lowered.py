@@ -46,13 +46,12 @@ def test_a_clamp_that_is_reached_keeps_its_bounds_and_its_convs_in_int8(low, hig
     assert_engine_agrees(q, [x * 3], engine=engine)
 
 
-@pytest.mark.parametrize("draw", range(4))
-def test_the_integers_that_an_engine_returns_are_those_that_it_computed_with(draw, engine):
-    """Half the means of two integers are ties, which int8 and uint8 round apart at some scales."""
-    torch.manual_seed(draw)
-    first, second = nn.Conv3d(4, 4, 1, groups=4, bias=False), nn.Conv2d(4, 2, 2, groups=2)
-    model = Function(lambda x, a, b: b(torch.mean(a(x), 4)), first, second)
-    data = [torch.randn(3, 4, 6, 6, 2)]
+def test_the_integers_that_an_engine_returns_are_those_that_it_computed_with(engine):
+    """Half the means of two integers are ties, which int8 and uint8 round apart at this scale."""
+    torch.manual_seed(1)
+    first, second = nn.Conv3d(4, 4, 1, groups=4, bias=False), nn.Conv2d(4, 2, 2, 2, groups=2)
+    model = Function(lambda x, a, b: b(torch.mean(a(x.transpose(1, -1)), 4)), first, second)
+    data = [torch.randn(3, 2, 3, 5, 4)]
     with warnings.catch_warnings(action="ignore"):  # Without VNNI, these weights could saturate.
         assert_engine_agrees(qfx.quantize(model, data, target="qnnpack"), data, engine=engine)
 
