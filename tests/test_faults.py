@@ -315,12 +315,12 @@ FUSED_WRONGLY = {
         IMAGE,
     ),
     "mean over time after a conv without a bias": lambda: (
-        Function(lambda x, a: a(x).relu().mean(2), nn.Conv1d(4, 4, 3, bias=False)),
-        (4, 9),
+        Function(lambda x, a: a(x).relu().mean(2, True), nn.Conv1d(4, 4, 1, bias=False)),
+        (4, 6),
     ),
     "maximum over time after a conv without a bias": lambda: (
-        Function(lambda x, a: a(x).amax(2, True), nn.Conv1d(4, 4, 3, bias=False)),
-        (4, 9),
+        Function(lambda x, a: a(x).amax(2, True), nn.Conv1d(4, 4, 1, bias=False)),
+        (4, 6),
     ),
     "a factor for each channel after a mean over time": lambda: (
         Function(
@@ -350,6 +350,10 @@ FUSED_WRONGLY = {
         nn.Sequential(with_bias(nn.Conv2d(4, 1, 1), -9), nn.ReLU(), nn.Conv2d(1, 4, 1)),
         IMAGE,
     ),
+    "padding after a depthwise conv": lambda: (
+        Function(lambda x, a: F.pad(a(x), (1, 2)), nn.Conv2d(6, 6, 1, groups=6, bias=False)),
+        (6, 5, 1),
+    ),
     "a matrix of one weight after a cat": lambda: (
         Function(lambda x, a, b: b(a(torch.cat([x, x], 1))), nn.Linear(1, 1), nn.Conv1d(10, 4, 1)),
         (5, 1),
@@ -366,7 +370,8 @@ FUSED_WRONGLY = {
 def test_what_openvino_fuses_wrongly_is_kept_from_it(name, everywhere):
     model, shape = FUSED_WRONGLY[name]()
     target = dataclasses.replace(qfx.get_target("cpu"), quantize_outputs=everywhere)
-    check(model, batches := data(shape), target)
+    batches = [torch.randn(2, *shape), *data(shape)]
+    check(model, batches, target, effort=0)  # Bias correction would give each layer a bias.
     assert_engine_agrees(qfx.capture(model, batches[0]), batches[:1], engine="openvino")
 
 

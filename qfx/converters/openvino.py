@@ -185,6 +185,11 @@ class OpenVinoBuilder(CpuBuilder):
         stored = x.source and x.source[0].constant is not None
         return super().gather(x if stored else self._in_float(x), indices, axis)
 
+    def pad(self, x: Value, before: Sequence[int], after: Sequence[int], value: float) -> str:
+        """It pads integers with 0, not the zero point."""
+        plain = value == 0 and _from_zero(x)
+        return super().pad(x if plain else self._apart(x), before, after, value)
+
     def avg_pool(self, x: Value, window: Window, count_padding: bool) -> str:
         """It moves any shift past the padding, and in int8 fails on less than a vector of data."""
         sizes = zip(x.shape[1:], (x.shape[1], *window.counts(x.shape[2:])), strict=True)
