@@ -354,6 +354,16 @@ FUSED_WRONGLY = {
         Function(lambda x, a: F.pad(a(x), (1, 2)), nn.Conv2d(6, 6, 1, groups=6, bias=False)),
         (6, 5, 1),
     ),
+    "transposed conv that runs in float": lambda: (
+        nn.Sequential(nn.ConvTranspose2d(4, 3, 1, stride=2), nn.Conv2d(3, 4, 1)),
+        IMAGE,
+    ),
+    "a second grid after a cat": lambda: (
+        Function(
+            lambda x, a, b, c: c(torch.cat([a(x), b(x)], 1) * 2), conv(), conv(), nn.Conv2d(8, 4, 1)
+        ),
+        IMAGE,
+    ),
     "a matrix of one weight after a cat": lambda: (
         Function(lambda x, a, b: b(a(torch.cat([x, x], 1))), nn.Linear(1, 1), nn.Conv1d(10, 4, 1)),
         (5, 1),

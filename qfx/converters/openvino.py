@@ -17,9 +17,10 @@ from qfx.converters.cpu import CpuBuilder, can_saturate
 from qfx.converters.network import is_static
 from qfx.ir.qdq import Grid
 
+_ELEMENTWISE = {"Relu", "Clip", "Mul", "Div", "Add", "Sub"}
 # OpenVINO moves a DQ past these, so that a product after them takes the integers.
 _TRANSPARENT = {"Reshape", "Transpose", "Expand", "Slice", "Concat", "Gather", "Pad", "Resize"}
-_TRANSPARENT |= {"MaxPool", "ReduceMax", "ReduceMin", "Relu", "Clip", "Mul", "Div", "Add", "Sub"}
+_TRANSPARENT |= {"MaxPool", "ReduceMax", "ReduceMin", *_ELEMENTWISE}
 _VECTOR = 64  # Bytes, with AVX-512.
 
 
@@ -36,12 +37,15 @@ class OpenVinoBuilder(CpuBuilder):
         _dequantized: The tensors that it may hold as integers.
         _scaled: Those that it may hold as a product's sums, to be scaled later.
         _row_results: Those that it may compute inside a reduction over the last of three axes.
+        _joined: Concatenations, their Qs and their DQs.
+        _unfusable: Those that it must not compute inside the next Q.
     """
 
     def __init__(self, name: str, saturates: bool) -> None:
         super().__init__(name, saturates)
-        self._dequantized, self._scaled, self._row_results = set[str](), set[str](), set[str]()
-        self._pads_points = False
+        self._dequantized, self._scaled = set[str](), set[str]()
+        self._row_results, self._unfusable = set[str](), set[str]()
+        self._joined, self._pads_points = set[str](), False
 
     def node(self, op: str, *inputs: Value | str | None, **attributes: Any) -> str:
         result = super().node(op, *inputs, **attributes)
@@ -49,13 +53,20 @@ class OpenVinoBuilder(CpuBuilder):
         if op == "DequantizeLinear" or (op in _TRANSPARENT and self._dequantized & {*names}):
             self._dequantized.add(result)
         varying = [name for name in names if name not in self.constants]
+        if op == "Concat" or (op.endswith("uantizeLinear") and names[0] in self._joined):
+            self._joined.add(result)
+        elif op in _ELEMENTWISE and len(varying) == 1 and self._is_rejoined(varying[0]):
+            self._unfusable.add(result)
         if op == "MatMul":
             self._scaled.add(result)
-        elif op == "Reshape" or (len(varying) == 1 and op != "Conv"):
-            for known in (self._scaled, self._row_results):
+        elif op == "Reshape" or (len(varying) == 1 and op not in ("Conv", "QuantizeLinear")):
+            for known in (self._scaled, self._row_results, self._unfusable):
                 if known.intersection(varying[:1]):
                     known.add(result)
         return result
+
+    def _is_rejoined(self, name: str) -> bool:
+        return name in self._joined and name.startswith("DequantizeLinear")
 
     def _apart(self, x: Value) -> Value:
         """The same values, from an op that it neither fuses nor moves anything past."""
@@ -65,9 +76,14 @@ class OpenVinoBuilder(CpuBuilder):
         return self._apart(x) if x.handle in self._dequantized else x
 
     def quantize(self, x: Value, grid: Grid) -> str:
-        """It adds a layer's bias to both ends of the next Q's range, and fails if they meet."""
-        tiny = grid.scale.min() < torch.finfo().eps  # Such as after a ReLU that was never active.
-        return super().quantize(self._apart(x) if tiny else x, grid)
+        """It moves arithmetic with constants into the ends of the next Q's range.
+
+        It fails if they then meet, as after a ReLU that was never active. A Q that is a kernel of
+        its own reads only the first channel's. And it crashes on two Qs after a concatenation.
+        """
+        unsafe = x.handle in self._unfusable or self._is_rejoined(x.handle)
+        tiny = grid.scale.min() < torch.finfo().eps
+        return super().quantize(self._apart(x) if unsafe or tiny else x, grid)
 
     def second(self, x: Value, layout: str) -> Value | str:
         if self.saturates and x.source is None:
@@ -139,7 +155,10 @@ class OpenVinoBuilder(CpuBuilder):
         return self.node("Slice", result, *map(self._integers, bounds))
 
     def conv_transpose(self, *args: Any) -> str:
-        self._scaled.add(result := super().conv_transpose(*args))
+        """For some sizes it falls back on a float kernel, and then scales and adds separately."""
+        result = super().conv_transpose(*args)
+        self._scaled.add(result)
+        self._unfusable.add(result)
         return result
 
     def matmul(self, a: Value, b: Value) -> str:
@@ -169,9 +188,12 @@ class OpenVinoBuilder(CpuBuilder):
 
     def binary(self, op: str, a: Value, b: Value) -> str:
         """Fused into a reduction along rows, a constant for each channel is misread."""
-        if any(x.constant is not None and x.constant.numel() > 1 for x in (a, b)):
+        by_channel = any(x.constant is not None and x.constant.numel() > 1 for x in (a, b))
+        if by_channel:
             a, b = (self._apart(x) if x.handle in self._row_results else x for x in (a, b))
         result = super().binary(op, a, b)
+        if by_channel:
+            self._unfusable.add(result)
         if op in ("mul", "div") and b.constant is not None and a.handle in self.work:
             self.work[result] = self.work[a.handle]  # The fused kernel may have only this name.
         return result

@@ -58,6 +58,8 @@ def conv(d: Draft, x: str, **more: object) -> str | None:
         "groups": groups if groups > 1 else None,
         "bias": d.choice(None, False),
     }
+    if kernel == 1 and options["stride"] and options["padding"]:
+        options["dilation"] = None  # PyTorch's own kernel can crash on this.
     return _call(d, x, f"Conv{len(sides)}d", **options | more)
 
 
