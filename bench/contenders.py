@@ -54,10 +54,9 @@ def make_nncf(model: nn.Module, data: Samples, transformer: bool, file: Path) ->
     import nncf
     import openvino
 
-    example = _first(data)
-    converted = openvino.convert_model(
-        model, example_input=example, input=[x.shape for x in example]
-    )
+    example = tuple(x[:2].clone() for x in data)
+    shapes = [[-1, *x.shape[1:]] for x in example]
+    converted = openvino.convert_model(model, example_input=example, input=shapes)
     fix = nncf.OverflowFix.ENABLE if _saturates() else nncf.OverflowFix.DISABLE
     quantized = nncf.quantize(
         converted,

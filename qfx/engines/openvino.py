@@ -154,8 +154,9 @@ class Program:
         except queue.Empty:
             request = self.compiled.create_infer_request()
         for i, x in enumerate(inputs):
-            request.set_input_tensor(i, self._tensor(x.detach().numpy(), shared_memory=True))
+            array = (x.detach() if x.requires_grad else x).numpy()
+            request.set_input_tensor(i, self._tensor(array, True))  # True shares the memory.
         for i, x in enumerate(outputs):
-            request.set_output_tensor(i, self._tensor(x.numpy(), shared_memory=True))
+            request.set_output_tensor(i, self._tensor(x.numpy(), True))
         request.infer(share_outputs=True)
         self._idle.put(request)

@@ -90,8 +90,10 @@ class Part(nn.Module):
         inputs = graph.graph.find_nodes(op="placeholder")
         results: Any = graph.graph.output_node().args[0]
         self._input_types = [boundary_type(value_of(node).dtype) for node in inputs]
-        self._results = [
-            (shape_of(x), boundary_type(x.dtype), x.dtype) for x in map(value_of, results)
+        results = list(map(value_of, results))
+        self._results = [(shape_of(x), boundary_type(x.dtype)) for x in results]
+        self._converted = [
+            (i, x.dtype) for i, x in enumerate(results) if boundary_type(x.dtype) != x.dtype
         ]
         self._symbols = {
             size: (i, axis)
@@ -116,13 +118,12 @@ class Part(nn.Module):
         ]
         outputs = [
             torch.empty(self._sizes(shape, given), dtype=dtype, device=self._device)
-            for shape, dtype, _ in self._results
+            for shape, dtype in self._results
         ]
         (self._runner or self.runner())(inputs, outputs)
-        return [
-            x if own == dtype else x.to(dtype)
-            for x, (_, own, dtype) in zip(outputs, self._results, strict=True)
-        ]
+        for i, dtype in self._converted:
+            outputs[i] = outputs[i].to(dtype)
+        return outputs
 
     __call__ = forward  # Hooks have no use here, and looking for them takes time.
 
