@@ -33,6 +33,8 @@ def unsigned(grid: Grid) -> Grid:
 def _saturates_at(grid: Grid, low: float, high: float) -> bool:
     """Whether a Q gives the same integers with and without a clamp to these bounds before it."""
     info = torch.iinfo(grid.dtype)
+    if info.bits > 8:  # OpenVINO can leave out such a Q, and the clamp must then still be there.
+        return False
     lowest, highest = ((end - grid.zero_point) * grid.scale for end in (info.min, info.max))
     return bool(((low < lowest + grid.scale / 4) & (high > highest - grid.scale / 4)).all())
 
