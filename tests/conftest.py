@@ -16,8 +16,17 @@ def pytest_xdist_setupnodes(specs):
         spec.python = os.environ.get("QFX_WORKER_PYTHON", spec.python)
 
 
-@pytest.fixture(autouse=True)
-def seed():
+def reseed():
     import torch
 
     torch.manual_seed(0)
+
+
+def pytest_collectstart(collector):
+    """Tables of models draw their weights when their file is imported, before any fixture runs."""
+    reseed()
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    reseed()

@@ -137,7 +137,7 @@ def test_a_limit_that_the_best_scales_would_break_is_kept(tmp_path, rule):
     assert any(rule in place for place in npu_rules.check(exported(free, tmp_path))[1])
     limited = qfx.quantize(model, x, target=target, effort=0)
     assert not npu_rules.check(exported(limited, tmp_path))[1]
-    # No grid is coarser than 8 bits over the largest tensor, and none clips.
+    # No grid is coarser than 8 bits over the largest tensor.
     assert (limited(x) - model(x)).abs().max() < 0.1
 
 
