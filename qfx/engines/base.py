@@ -23,10 +23,12 @@ class Engine(abc.ABC):
         name: For reports.
         static_shapes: How many input shapes get a program of their own before one with dynamic
             shapes serves the rest. None if the engine has no dynamic shapes.
+        verify: Whether each program's first result is compared with the graph's.
     """
 
     name: ClassVar[str]
     static_shapes: ClassVar[int | None] = None
+    verify: bool = False
 
     @abc.abstractmethod
     def builder(self) -> Builder:

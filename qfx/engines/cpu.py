@@ -23,9 +23,11 @@ class CpuEngine(Engine):
 
     Attributes:
         threads: How many threads one call uses. By default, as many as PyTorch's.
+        verify: Whether each program's first result is compared with the graph's.
     """
 
     threads: int | None = None
+    verify: bool = True
 
     static_shapes = 4
 

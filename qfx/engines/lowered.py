@@ -48,7 +48,7 @@ class Lowered(nn.Module):
         self._served: dict[Shapes, Plan] = {}
         self._dynamic: Plan | None = None
         self._dynamic_tried = not any(x.dynamic for x in self.signature.inputs)
-        self._reported: set[str] = set()
+        self._report = _Reporter(engine.name, strict)
         self.plan = self._plan(tuple(x.shape for x in self.signature.inputs))
         self.eval()
 
@@ -72,7 +72,7 @@ class Lowered(nn.Module):
         with self._lock:
             plan = self._plans.get(shapes) or self._dynamic_plan(shapes)
             if plan is None:
-                plan = Plan(specialize(self.graph, shapes, self._device), self.engine)
+                plan = self._new_plan(shapes)
                 self._report(plan.in_pytorch)
                 self._plans[shapes] = plan
             if len(self._plans) > _KEPT_PLANS:
@@ -84,27 +84,18 @@ class Lowered(nn.Module):
 
     def static_plan(self, shapes: Shapes) -> Plan:
         """A plan in which every size is a number, for reports."""
-        return self._plans.get(shapes) or Plan(
-            specialize(self.graph, shapes, self._device), self.engine
-        )
+        return self._plans.get(shapes) or self._new_plan(shapes)
+
+    def _new_plan(self, shapes: Shapes | None) -> Plan:
+        return Plan(specialize(self.graph, shapes, self._device), self.engine, self._report)
 
     def _dynamic_plan(self, shapes: Shapes) -> Plan | None:
         if self.engine.static_shapes is None or len(self._plans) < self.engine.static_shapes:
             return None
         if not self._dynamic_tried:
-            plan = Plan(specialize(self.graph, None, self._device), self.engine)
+            plan = self._new_plan(None)
             self._dynamic, self._dynamic_tried = None if plan.in_pytorch else plan, True
         return self._dynamic if self._dynamic and self._dynamic.holds_for(shapes) else None
-
-    def _report(self, reasons: dict[Node, str]) -> None:
-        if reasons and self._strict:
-            raise Error(
-                f"{self.engine.name} cannot run {list_reasons(reasons)}. "
-                "Rewrite those ops, or leave `strict` off to keep them in PyTorch."
-            )
-        if new := {node: why for node, why in reasons.items() if node.name not in self._reported}:
-            self._reported.update(node.name for node in new)
-            warn(f"PyTorch, not {self.engine.name}, runs {list_reasons(new)}. See `qfx.inspect`.")
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Lowered":
         return Lowered(copy.deepcopy(self.graph, memo), self.engine, self._strict)
@@ -114,6 +105,23 @@ class Lowered(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{self.engine}, parts={len(self.plan.parts)}"
+
+
+class _Reporter:
+    """Says once of each node that PyTorch runs it."""
+
+    def __init__(self, engine: str, strict: bool) -> None:
+        self.engine, self.strict, self.reported = engine, strict, set[str]()
+
+    def __call__(self, reasons: dict[Node, str]) -> None:
+        if reasons and self.strict:
+            raise Error(
+                f"{self.engine} cannot run {list_reasons(reasons)}. "
+                "Rewrite those ops, or leave `strict` off to keep them in PyTorch."
+            )
+        if new := {node: why for node, why in reasons.items() if node.name not in self.reported}:
+            self.reported.update(node.name for node in new)
+            warn(f"PyTorch, not {self.engine}, runs {list_reasons(new)}. See `qfx.inspect`.")
 
 
 def list_reasons(reasons: dict[Node, str], most: int = 3) -> str:

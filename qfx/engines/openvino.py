@@ -58,6 +58,8 @@ class OpenVINO(CpuEngine):
         _openvino()
         if self.precision not in _PRECISIONS:
             raise Error(f"openvino's precision is one of {[*_PRECISIONS]}, not {self.precision!r}.")
+        if self.precision != "float32":  # The graph has no such rounding to compare with.
+            object.__setattr__(self, "verify", False)
 
     def builder(self) -> Builder:
         return OpenVinoBuilder(self.name, saturates(OpenVINO))
@@ -154,9 +156,8 @@ class Program:
         except queue.Empty:
             request = self.compiled.create_infer_request()
         for i, x in enumerate(inputs):
-            array = (x.detach() if x.requires_grad else x).numpy()
-            request.set_input_tensor(i, self._tensor(array, True))  # True shares the memory.
+            request.set_input_tensor(i, self._tensor(x.detach().numpy(), shared_memory=True))
         for i, x in enumerate(outputs):
-            request.set_output_tensor(i, self._tensor(x.numpy(), True))
+            request.set_output_tensor(i, self._tensor(x.numpy(), shared_memory=True))
         request.infer(share_outputs=True)
         self._idle.put(request)

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import sympy
@@ -16,12 +16,15 @@ from qfx.converters import Network
 from qfx.converters.partition import partition
 from qfx.converters.table import shape_of
 from qfx.engines.base import Engine, Runner
+from qfx.engines.verify import unexplained_sqnr
 from qfx.errors import Error
+from qfx.ir import qdq
 from qfx.ir.edit import is_pure, value_of
 from qfx.ir.module import Module
 from qfx.ir.origin import describe
 
 Shapes = tuple[Sequence[int], ...]
+Report = Callable[[dict[Node, str]], None]
 
 
 def specialize(graph: Module, shapes: Shapes | None, device: torch.device) -> Module:
@@ -52,16 +55,24 @@ class Plan:
         in_pytorch: Why each node that the engine does not run is left out.
     """
 
-    def __init__(self, graph: Module, engine: Engine) -> None:
-        self.graph = graph
+    def __init__(self, graph: Module, engine: Engine, report: Report) -> None:
+        self.graph, self._report = graph, report
         self.parts: list[Part] = []
 
         def wrap(part: GraphModule) -> Part:
-            self.parts.append(Part(part, engine))
+            self.parts.append(Part(part, engine, self._give_up))
             return self.parts[-1]
 
         outer, self.in_pytorch = partition(graph, engine.builder(), wrap)
         self._outer, self.run = outer, outer.forward
+
+    def _give_up(self, part: "Part", reason: str) -> None:
+        names = {node.name for node in part.graph.graph.nodes if node.op == "call_function"}
+        nodes = [n for n in self.graph.graph.nodes if n.name in names]
+        nodes = [node for node in nodes if not qdq.is_qdq(node)] or nodes
+        self._report({nodes[-1]: reason})
+        self.in_pytorch = self.in_pytorch | dict.fromkeys(nodes, reason)
+        self.parts = [other for other in self.parts if other is not part]
 
     def holds_for(self, shapes: Shapes) -> bool:
         """Whether the shape rules took the same branches as they would for these inputs."""
@@ -79,10 +90,16 @@ class Plan:
 
 
 class Part(nn.Module):
-    """A subgraph that the engine runs. It is compiled when it is first called."""
+    """A subgraph that the engine runs. It is compiled when it is first called.
 
-    def __init__(self, graph: GraphModule, engine: Engine) -> None:
+    If the engine's first result is wrong, it calls `give_up`, and from then on runs in PyTorch.
+    """
+
+    def __init__(
+        self, graph: GraphModule, engine: Engine, give_up: Callable[["Part", str], None]
+    ) -> None:
         super().__init__()
+        self._give_up, self._unverified, self._wrong = give_up, engine.verify, False
         self.graph, self._engine, self._device = graph, engine, engine.device()
         self._runner: Runner | None = None
         self._lock = threading.Lock()
@@ -90,11 +107,8 @@ class Part(nn.Module):
         inputs = graph.graph.find_nodes(op="placeholder")
         results: Any = graph.graph.output_node().args[0]
         self._input_types = [boundary_type(value_of(node).dtype) for node in inputs]
-        results = list(map(value_of, results))
-        self._results = [(shape_of(x), boundary_type(x.dtype)) for x in results]
-        self._converted = [
-            (i, x.dtype) for i, x in enumerate(results) if boundary_type(x.dtype) != x.dtype
-        ]
+        self._types = [value_of(node).dtype for node in results]
+        self._results = [(shape_of(x), boundary_type(x.dtype)) for x in map(value_of, results)]
         self._symbols = {
             size: (i, axis)
             for i, node in enumerate(inputs)
@@ -112,6 +126,8 @@ class Part(nn.Module):
     def forward(self, *given: torch.Tensor) -> list[torch.Tensor]:
         for i, lookup in self._tables:
             _check_indices(given[i], lookup)
+        if self._wrong:
+            return self._in_pytorch(given)
         inputs = [
             (x if x.dtype == dtype else x.to(dtype)).contiguous()
             for x, dtype in zip(given, self._input_types, strict=True)
@@ -121,11 +137,32 @@ class Part(nn.Module):
             for shape, dtype in self._results
         ]
         (self._runner or self.runner())(inputs, outputs)
-        for i, dtype in self._converted:
-            outputs[i] = outputs[i].to(dtype)
-        return outputs
+        pairs = zip(outputs, self._types, strict=True)
+        outputs = [x if x.dtype == dtype else x.to(dtype) for x, dtype in pairs]
+        return self._verified(given, outputs) if self._unverified else outputs
 
     __call__ = forward  # Hooks have no use here, and looking for them takes time.
+
+    def _verified(
+        self, inputs: Sequence[torch.Tensor], outputs: list[torch.Tensor]
+    ) -> list[torch.Tensor]:
+        if any(x.isnan().any() for x in inputs):  # A Q has no one result for NaN.
+            return outputs
+        if (sqnr := unexplained_sqnr(self.graph, inputs, outputs)) is None:
+            self._unverified = False
+            return outputs
+        self._give_up(
+            self,
+            f"{self._engine.name} computed the part that holds it wrongly, at {sqnr:.1f} dB from "
+            "the graph. Another `engine` may run it",
+        )
+        self._wrong = True
+        return self._in_pytorch(inputs)
+
+    @torch.no_grad()
+    @torch.autocast("cpu", enabled=False)
+    def _in_pytorch(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        return list(self.graph(*inputs))
 
     def _sizes(self, shape: Sequence[Any], inputs: Sequence[torch.Tensor]) -> Sequence[int]:
         if not self._symbols:

@@ -45,7 +45,10 @@ def assert_engine_agrees(
     calls = list(Batches(batches, graph))
 
     def lower(graph: Module) -> Any:
-        return api.lower(graph, engine=engine, **options)
+        lowered = api.lower(graph, engine=engine, **options)
+        if lowered.engine.verify:  # PyTorch would step in, and hide the fault.
+            return api.lower(graph, engine=engine, **options | {"verify": False})
+        return lowered
 
     def check_nodes(nodes: list[Node], call: Call) -> None:
         if nodes:

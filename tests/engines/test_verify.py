@@ -1,0 +1,106 @@
+import dataclasses
+
+import pytest
+import torch
+from torch import nn
+
+import qfx
+from qfx.converters.openvino import OpenVinoBuilder
+from qfx.engines.cpu import saturates
+from qfx.engines.openvino import OpenVINO
+from qfx.engines.verify import unexplained_sqnr
+from qfx.testing import assert_engine_agrees
+from tests.models import Function, images, residual, sqnr
+
+
+class ForgetsSigmoid(OpenVinoBuilder):
+    def unary(self, op, x):
+        return super().unary("tanh" if op == "sigmoid" else op, x)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Faulty(OpenVINO):
+    def builder(self):
+        return ForgetsSigmoid(self.name, saturates(OpenVINO))
+
+
+@pytest.fixture
+def x():
+    with torch.no_grad():
+        yield torch.randn(4, 8)
+
+
+@pytest.fixture
+def graph(x):
+    return qfx.quantize(nn.Sequential(nn.Linear(8, 8), nn.Sigmoid(), nn.Linear(8, 3)), x)
+
+
+def test_a_wrong_program_is_replaced_by_pytorch_and_reported(graph, x):
+    lowered = qfx.lower(graph, engine=Faulty())
+    with pytest.warns(qfx.Warning, match=r"PyTorch, not openvino, runs '2' .*wrongly, at -?\d"):
+        assert torch.equal(lowered(x), graph(x))
+    assert torch.equal(lowered(x * 2), graph(x * 2))
+    report = qfx.inspect(lowered)
+    assert {"0", "1", "2"} <= {layer.name for layer in report.in_pytorch}
+    assert report.partitions == report.int8_share == report.executed_int8_share == 0
+
+
+def test_each_shape_is_verified(graph, x):
+    lowered = qfx.lower(graph, engine=Faulty())
+    with pytest.warns(qfx.Warning, match="wrongly"):
+        for rows in range(1, 8):  # The last ones share a program with dynamic shapes.
+            batch = torch.randn(rows, 8)
+            assert torch.equal(lowered(batch), graph(batch))
+
+
+def test_strict_refuses_every_call_of_a_wrong_program(graph, x):
+    lowered = qfx.lower(graph, engine=Faulty(), strict=True)
+    for _ in range(2):
+        with pytest.raises(qfx.Error, match="wrongly"):
+            lowered(x)
+
+
+def test_a_batch_with_nan_does_not_count_as_the_first(graph, x):
+    lowered = qfx.lower(graph, engine=Faulty())
+    lowered(x * torch.nan)
+    with pytest.warns(qfx.Warning, match="wrongly"):
+        lowered(x)
+
+
+def test_without_verifying_the_fault_shows(graph, x):
+    assert sqnr(graph(x), qfx.lower(graph, engine=Faulty(verify=False))(x)) < 10
+    with pytest.raises(AssertionError, match="sigmoid"):
+        assert_engine_agrees(graph, x, engine=Faulty())
+
+
+def test_verifying_draws_none_of_the_callers_random_numbers(graph, x):
+    lowered, before = qfx.lower(graph, engine=Faulty()), torch.get_rng_state()
+    with pytest.warns(qfx.Warning):
+        lowered(x)
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.parametrize("width", [1, 16])
+def test_rounding_that_has_spread_through_a_deep_graph_is_no_fault(width):
+    layers = [layer for _ in range(12) for layer in (nn.Linear(32, 32), nn.LayerNorm(32))]
+    model, x = nn.Sequential(*layers, nn.Linear(32, width)), torch.randn(64, 32)
+    lowered = qfx.lower(qfx.quantize(model, x))
+    [part], ratios = lowered.static_plan(((1, 32),)).parts, []
+    for row in x.split(1):
+        outputs = part.graph(row + torch.randn_like(row) * 0.003)  # A few integers change.
+        ratios.append(sqnr(part.graph(row)[0], outputs[0]))
+        assert unexplained_sqnr(part.graph, [row], outputs) is None
+    assert min(ratios) < 30
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_zeros_masks_and_narrow_floats_are_no_fault(dtype):
+    def outputs(x, model, norm):
+        y = model(x)
+        return norm(y).mean(1), y.masked_fill(y < 0, -torch.inf), (y + 100) - 100
+
+    model = Function(outputs, residual(), nn.LayerNorm(5)).to(dtype)
+    [x] = images(1)
+    lowered = qfx.lower(qfx.capture(model, x.to(dtype)), strict=True)
+    assert lowered(x.to(dtype))[1].isinf().any()
+    assert qfx.inspect(lowered).partitions == 1
