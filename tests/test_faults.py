@@ -328,6 +328,14 @@ FUSED_WRONGLY = {
         ),
         (4, 9),
     ),
+    "mean over time after a batch norm": lambda: (
+        Function(
+            lambda x, n, a: (a(y := n(x.tanh())), y.mean(2, True)),
+            with_statistics(nn.BatchNorm1d(5)),
+            nn.Conv1d(5, 5, 1),
+        ),
+        (5, 6),
+    ),
     "padded average pool after a shift": lambda: (
         Function(
             lambda x, a, p: F.avg_pool2d(a(x) * p + p, 3, 1, 1),

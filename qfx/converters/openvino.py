@@ -38,7 +38,7 @@ class OpenVinoBuilder(CpuBuilder):
         _scaled: Those that it may hold as a product's sums, to be scaled later.
         _row_results: Those that it may compute inside a reduction over the last of three axes.
         _joined: Concatenations, their Qs and their DQs.
-        _unfusable: Those that it must not compute inside the next Q.
+        _unfusable: Those that it must not compute inside the next Q, or a reduction along rows.
     """
 
     def __init__(self, name: str, saturates: bool) -> None:
@@ -70,7 +70,10 @@ class OpenVinoBuilder(CpuBuilder):
 
     def _apart(self, x: Value) -> Value:
         """The same values, from an op that it neither fuses nor moves anything past."""
-        return Value(lambda: self.node("Max", x, x), x.shape, x.dtype)
+        return Value(lambda: self._barrier(x), x.shape, x.dtype)
+
+    def _barrier(self, x: Value | str) -> str:
+        return self.node("Max", x, x)
 
     def _in_float(self, x: Value) -> Value:
         return self._apart(x) if x.handle in self._dequantized else x
@@ -177,14 +180,14 @@ class OpenVinoBuilder(CpuBuilder):
         pools = op == "mean" and x.rank == 4 and list(axes) == [2, 3]
         # It moves a new axis of size 1 past a reduction, and puts it in the wrong place.
         new_axis = 1 in x.shape[min(axes) :] and x.handle.startswith("Reshape")
-        if new_axis or (rows and x.handle in self._scaled):
+        if new_axis or (rows and (x.handle in self._scaled or x.handle in self._unfusable)):
             x = self._apart(x)
         elif rows or not (pools or extreme):
             x = self._in_float(x)
         result = super().reduce(op, x, axes)
         if rows:
             self._row_results.add(result)
-        return self.node("Max", result, result) if extreme else result
+        return self._barrier(result) if extreme else result
 
     def binary(self, op: str, a: Value, b: Value) -> str:
         """Fused into a reduction along rows, a constant for each channel is misread."""
