@@ -56,9 +56,9 @@ def _cells(name: str, small: bool) -> Iterator[str]:
                 yield "not installed"
                 continue
             lowered = qfx.lower(quantized, engine=chosen)
-            report = qfx.inspect(lowered)
-            share = report.executed_int8_share if target == "cpu" else report.int8_share
             sqnr = _sqnr(expected, unseen(lowered if runs else quantized))
+            report = qfx.inspect(lowered)  # After the run, which may leave a part to PyTorch.
+            share = report.executed_int8_share if target == "cpu" else report.int8_share
             yield f"{share:.1%}, {len(report.in_pytorch)}, {report.partitions}, {sqnr:.1f} dB"
 
 

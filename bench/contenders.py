@@ -35,13 +35,13 @@ def make_qfx(effort: int, model: nn.Module, data: Samples, transformer: bool, fi
     import qfx
 
     graph = qfx.quantize(model, batches(data, CALIBRATION_BATCH), effort=effort)
-    return qfx.lower(graph), lambda: qfx.save(graph, file)
+    return qfx.lower(graph, strict=True), lambda: qfx.save(graph, file)
 
 
 def start_qfx(engine: str, model: nn.Module, file: Path, example: Samples) -> Run:
     import qfx
 
-    return qfx.lower(qfx.load(file), engine=engine)
+    return qfx.lower(qfx.load(file), engine=engine, strict=True)
 
 
 def start_float(engine: str, model: nn.Module, file: Path, example: Samples, **options: str) -> Run:

@@ -86,6 +86,10 @@ class Lowered(nn.Module):
         """A plan in which every size is a number, for reports."""
         return self._plans.get(shapes) or self._new_plan(shapes)
 
+    def in_pytorch(self) -> dict[Node, str]:
+        """What PyTorch has been left with at any shape so far, with the reasons."""
+        return dict(list(self._report.reported.values()))
+
     def _new_plan(self, shapes: Shapes | None) -> Plan:
         return Plan(specialize(self.graph, shapes, self._device), self.engine, self._report)
 
@@ -111,7 +115,7 @@ class _Reporter:
     """Says once of each node that PyTorch runs it."""
 
     def __init__(self, engine: str, strict: bool) -> None:
-        self.engine, self.strict, self.reported = engine, strict, set[str]()
+        self.engine, self.strict, self.reported = engine, strict, dict[str, tuple[Node, str]]()
 
     def __call__(self, reasons: dict[Node, str]) -> None:
         if reasons and self.strict:
@@ -120,7 +124,7 @@ class _Reporter:
                 "Rewrite those ops, or leave `strict` off to keep them in PyTorch."
             )
         if new := {node: why for node, why in reasons.items() if node.name not in self.reported}:
-            self.reported.update(node.name for node in new)
+            self.reported |= {node.name: (node, why) for node, why in new.items()}
             warn(f"PyTorch, not {self.engine}, runs {list_reasons(new)}. See `qfx.inspect`.")
 
 

@@ -146,8 +146,8 @@ class Part(nn.Module):
     def _verified(
         self, inputs: Sequence[torch.Tensor], outputs: list[torch.Tensor]
     ) -> list[torch.Tensor]:
-        if any(x.isnan().any() for x in inputs):  # A Q has no one result for NaN.
-            return outputs
+        if any(x.is_floating_point() and x.isnan().any() for x in inputs):
+            return outputs  # A Q has no one result for NaN.
         if (sqnr := unexplained_sqnr(self.graph, inputs, outputs)) is None:
             self._unverified = False
             return outputs

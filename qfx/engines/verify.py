@@ -1,7 +1,7 @@
 """Telling an engine's fault from its rounding.
 
 An engine rounds a few ties the other way, and in a deep graph that grows until every value is
-rounded anew. So its results are held against the graph's own, with every Q's rounding left to chance.
+rounded anew. So its results are held against the graph's own, with its rounding left to chance.
 """
 
 from collections.abc import Sequence
@@ -32,14 +32,14 @@ def unexplained_sqnr(
             if off:
                 moved = _Dithered(part, trial).run(*inputs)
                 off = [i for i in off if errors[i] > _MARGIN * _error(expected[i], moved[i])]
-    return float(20 * (sizes[off[0]] / errors[off[0]]).log10()) if off else None
+    return 20 * float(torch.tensor(sizes[off[0]] / errors[off[0]]).log10()) if off else None
 
 
-def _error(expected: Tensor, actual: Tensor) -> Tensor:
+def _error(expected: Tensor, actual: Tensor) -> float:
     """The root mean square difference. A value that a mask or an overflow made has none."""
     expected, actual = expected.double(), actual.double()
     gaps = (expected - actual).nan_to_num(torch.inf).where(expected.abs() < 1e30, 0)
-    return gaps.norm() / max(gaps.numel(), 1) ** 0.5
+    return float(gaps.norm()) / max(gaps.numel(), 1) ** 0.5
 
 
 class _Dithered(Interpreter):

@@ -29,7 +29,7 @@ class Layer:
 
     @property
     def weight(self) -> Tensor:
-        return _constant(self.node.args[1])
+        return observed_constant(self.node.args[1])
 
     @property
     def groups(self) -> Any:
@@ -47,14 +47,15 @@ class Layer:
 
     def shift_bias(self, shift: Tensor) -> None:
         old: Any = self.node.args[2]
-        bias = shift.to(self.weight.dtype) + (0 if old is None else _constant(old))
+        bias = shift.to(self.weight.dtype) + (0 if old is None else observed_constant(old))
         reader, position = (old, 0) if old and old.op == "call_module" else (self.node, 2)
         reader.update_arg(position, add_constant(reader, f"{name_of(self.node)}.bias", bias))
 
 
-def _constant(node: Any) -> Any:
-    """The tensor that a node reads, perhaps through an observer."""
-    return constant_of(node.args[0] if node.op == "call_module" else node)
+def observed_constant(node: Any) -> Any:
+    """The tensor that a node reads, perhaps through an observer. None if it varies."""
+    module = attribute(node.graph.owning_module, node) if node.op == "call_module" else None
+    return constant_of(node.args[0] if isinstance(module, Observer) else node)
 
 
 def layers(graph: GraphModule) -> list[Layer]:
@@ -63,9 +64,9 @@ def layers(graph: GraphModule) -> list[Layer]:
         if role_of(node) not in ("conv", "linear"):
             continue
         x, weight, bias = node.args[:3]
-        if x.op == weight.op == "call_module" and getattr(_constant(weight), "ndim", 0) > 1:
+        if x.op == weight.op == "call_module" and getattr(observed_constant(weight), "ndim", 0) > 1:
             shared = bias is not None and bias.op == "call_module" and len(bias.users) > 1
-            if bias is None or (_constant(bias) is not None and not shared):
+            if bias is None or (observed_constant(bias) is not None and not shared):
                 observer = attribute(graph, weight)
                 found.append(Layer(node, observer, grid_of(observer), grid_of(attribute(graph, x))))
     return found

@@ -9,11 +9,11 @@ from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
 
 from qfx.io.batches import Batches, blaming
-from qfx.ir.edit import arguments, attribute, constant_of, is_mutation, value_of
+from qfx.ir.edit import arguments, attribute, is_mutation, value_of
 from qfx.ir.module import Module
 from qfx.ir.roles import WEIGHTED, role_of
-from qfx.observers import Observer
 from qfx.observers.base import NotFinite
+from qfx.passes.layers import observed_constant
 
 aten = torch.ops.aten
 Watcher = tuple[Node, Callable[[Tensor], None]]
@@ -55,7 +55,7 @@ class _Run(Interpreter):
         self.watchers = collections.defaultdict(list)
         for node, watcher in watchers:
             self.watchers[node].append(watcher)
-        self.quicker = {node: op for node in graph.graph.nodes if (op := _quicker(graph, node))}
+        self.quicker = {node: op for node in graph.graph.nodes if (op := _quicker(node))}
 
     def call(self, *args: Any, **kwargs: Any) -> None:
         signature: Any = self.module.signature
@@ -85,17 +85,13 @@ def is_plain_conv(node: Node) -> bool:
     return set(dilation) == {1} and all(isinstance(n, int) and pad < n for pad, n in sides)
 
 
-def _quicker(graph: GraphModule, node: Node) -> Callable[..., Tensor] | None:
+def _quicker(node: Node) -> Callable[..., Tensor] | None:
     args: Any = node.args
     if node.kwargs:
         return None
     if node.target in _IN_PLACE and role_of(args[0]) in (*WEIGHTED, "add"):
         return _IN_PLACE[node.target] if len(args[0].users) == 1 else None
-    if is_plain_conv(node):
-        weight = args[1]
-        observed = weight.op == "call_module" and isinstance(attribute(graph, weight), Observer)
-        return None if constant_of(weight.args[0] if observed else weight) is None else _Conv()
-    return None
+    return _Conv() if is_plain_conv(node) and observed_constant(args[1]) is not None else None
 
 
 class _Conv:

@@ -41,7 +41,7 @@ class Inspection:
 
     Attributes:
         layers: Every op that has multiply-adds.
-        in_pytorch: The ops that the engine does not run.
+        in_pytorch: The ops that the engine does not run, at those shapes or any that it has met.
         partitions: How many separate programs the engine runs. None if the graph is not lowered.
         size: The bytes of all weights.
     """
@@ -136,6 +136,9 @@ def inspect(module: nn.Module) -> Inspection:
     left = plan.in_pytorch if plan else {}
     slow = lowered.engine.slow_layers(plan.graph) if lowered and plan else {}
     slow |= dict.fromkeys(left, "it runs in PyTorch, which only simulates int8")
+    names = {node.name for node in left}
+    elsewhere = lowered.in_pytorch() if lowered else {}
+    left = left | {node: why for node, why in elsewhere.items() if node.name not in names}
     layers = [_layer(node, slow.get(node)) for node in nodes if node.op == "call_function"]
 
     def executed() -> int | None:

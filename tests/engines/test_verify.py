@@ -45,12 +45,14 @@ def test_a_wrong_program_is_replaced_by_pytorch_and_reported(graph, x):
     assert report.partitions == report.int8_share == report.executed_int8_share == 0
 
 
-def test_each_shape_is_verified(graph, x):
+def test_each_shape_is_verified_and_reported(graph, x):
     lowered = qfx.lower(graph, engine=Faulty())
     with pytest.warns(qfx.Warning, match="wrongly"):
-        for rows in range(1, 8):  # The last ones share a program with dynamic shapes.
+        for rows in range(5, 12):  # The last ones share a program with dynamic shapes.
             batch = torch.randn(rows, 8)
             assert torch.equal(lowered(batch), graph(batch))
+    [layer] = qfx.inspect(lowered).in_pytorch
+    assert "wrongly" in layer.reason
 
 
 def test_strict_refuses_every_call_of_a_wrong_program(graph, x):
