@@ -16,7 +16,7 @@ from qfx.ir import qdq
 _CLOSE = 10 ** (-30 / 20)  # Within 30 dB a fault is no larger than int8's own noise.
 _NEGLIGIBLE = 1e-6  # What float arithmetic leaves of a value that should be 0.
 _MARGIN = 2
-_TRIALS = 16  # A result of one number needs this many. Most need one, or none.
+_TRIALS = 32  # A result of one number needs this many. Most need one, or none.
 
 
 def unexplained_sqnr(

@@ -55,6 +55,14 @@ def test_each_shape_is_verified_and_reported(graph, x):
     assert "wrongly" in layer.reason
 
 
+@pytest.mark.filterwarnings("ignore:.*computes in float:qfx.Warning")
+@pytest.mark.parametrize("options", [{"target": "cpu-dynamic"}, {"fold_weights": False}])
+def test_a_fault_is_found_beside_every_kind_of_q(x, options):
+    graph = qfx.quantize(nn.Sequential(nn.Linear(8, 5), nn.Sigmoid()), x, **options)
+    with pytest.raises(qfx.Error, match="wrongly"):
+        qfx.lower(graph, engine=Faulty(), strict=True)(x)
+
+
 def test_strict_refuses_every_call_of_a_wrong_program(graph, x):
     lowered = qfx.lower(graph, engine=Faulty(), strict=True)
     for _ in range(2):
