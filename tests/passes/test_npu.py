@@ -137,8 +137,10 @@ def test_a_limit_that_the_best_scales_would_break_is_kept(tmp_path, rule):
     assert any(rule in place for place in npu_rules.check(exported(free, tmp_path))[1])
     limited = qfx.quantize(model, x, target=target, effort=0)
     assert not npu_rules.check(exported(limited, tmp_path))[1]
-    # No grid is coarser than 8 bits over the largest tensor.
-    assert (limited(x) - model(x)).abs().max() < 0.1
+    # The limits cost nothing here. The best scale may clip a rare value, so the error has no
+    # useful maximum, but on average it is below a step of the coarsest grid.
+    assert torch.equal(limited(x), free(x))
+    assert (limited(x) - model(x)).square().mean().sqrt() < 2**-5
 
 
 def test_limits_that_contradict_each_other_name_the_op():
