@@ -109,7 +109,7 @@ def latency(options: argparse.Namespace, name: str, contenders: list[str]) -> No
             record(options.work, name, "qfx", **kernels.profile(files["qfx"], example))
         for call in (*calls.values(), *calls.values()):
             call()
-        rounds = options.rounds if size == 1 else options.rounds // 3
+        rounds = options.rounds
         for contender, times in interleaved(calls, rounds=rounds, seconds=0.1).items():
             record(options.work, name, contender, **{f"latency{size}": times})
     record(options.work, name, "pytorch", cpu=tables.cpu_name())
@@ -122,7 +122,7 @@ def main() -> None:
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--stages", nargs="*", choices=stages, default=list(stages)[:3])
     parser.add_argument("--batches", nargs="+", type=int, choices=BATCHES, default=BATCHES)
-    parser.add_argument("--rounds", type=int, default=21, help="of latency at batch 1")
+    parser.add_argument("--rounds", type=int, default=21, help="of latency")
     parser.add_argument("--repeats", type=int, default=1, help="of the time to a model")
     parser.add_argument("--every", type=int, default=1, help="evaluate on every Nth sample")
     parser.add_argument("--work", type=Path, default=Path("build/bench"))
