@@ -54,7 +54,8 @@ class _Dithered(Interpreter):
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if target in qdq.QUANTIZE:
-            x, step = args[0], torch.as_tensor(args[1], dtype=torch.float32, device="cpu")
+            x = args[0]
+            step = torch.as_tensor(args[1], dtype=torch.float32, device=x.device)
             if target is qdq.Q_PER_CHANNEL:
                 step = step.reshape(-1, *[1] * (x.ndim - 1 - args[3] % x.ndim))
             return target(self._noise(x).sub_(0.5).mul_(step).add_(x), *args[1:], **kwargs)
@@ -65,4 +66,5 @@ class _Dithered(Interpreter):
         return value
 
     def _noise(self, like: Tensor) -> Tensor:
-        return torch.rand(like.shape, generator=self.generator, dtype=torch.float32, device="cpu")
+        noise = torch.rand(like.shape, generator=self.generator, dtype=torch.float32, device="cpu")
+        return noise.to(like.device)

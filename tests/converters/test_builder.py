@@ -10,27 +10,16 @@ import qfx
 from qfx.converters import Builder
 from qfx.converters.table import CONVERTERS
 from qfx.engines import Engine
-from tests.models import Function, sqnr
+from tests.models import Function
 
 PAGE = (Path(__file__).parents[2] / "docs" / "builder.md").read_text(encoding="utf-8")
-ENGINE, OP = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+[OP] = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
 
 
 @pytest.mark.parametrize("cls", [Builder, Engine])
 def test_the_page_names_every_member(cls):
     members = [name for name in vars(cls) if not name.startswith("_")]
     assert [name for name in members if not re.search(rf"[`.]{name}[`(]", PAGE)] == []
-
-
-@torch.no_grad()
-def test_the_pages_engine_runs_and_leaves_what_it_lacks_in_pytorch():
-    exec(ENGINE, names := {"__name__": __name__})
-    model, q, x = names["model"], names["q"], names["x"]
-    assert sqnr(q(x), names["fast"](x)) > sqnr(model(x), q(x)) + 20
-    longer = model.append(torch.nn.Tanh())
-    with pytest.warns(qfx.Warning, match="NumPy has no tanh"):
-        lowered = qfx.lower(qfx.capture(longer, x), engine=names["NumPy"]())
-    torch.testing.assert_close(lowered(x), longer(x))
 
 
 def test_the_pages_converter_gives_an_engine_the_op(monkeypatch):
