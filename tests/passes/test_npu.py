@@ -137,10 +137,13 @@ def test_a_limit_that_the_best_scales_would_break_is_kept(tmp_path, rule):
     assert any(rule in place for place in npu_rules.check(exported(free, tmp_path))[1])
     limited = qfx.quantize(model, x, target=target, effort=0)
     assert not npu_rules.check(exported(limited, tmp_path))[1]
-    # The limits cost nothing here. The best scale may clip a rare value, so the error has no
-    # useful maximum, but on average it is below a step of the coarsest grid.
-    assert torch.equal(limited(x), free(x))
-    assert (limited(x) - model(x)).square().mean().sqrt() < 2**-5
+    actual, expected = limited(x), model(x)
+    assert torch.equal(actual, free(x))  # The limits cost nothing here.
+    assert (actual - expected).square().mean().sqrt() < 2**-5
+    # The best scale may clip a rare value. Elsewhere no grid is coarser than 8 bits over the
+    # largest tensor.
+    clipped = (expected > actual.max()) | (expected < actual.min())
+    assert (actual - expected).masked_fill(clipped, 0).abs().max() < 0.1
 
 
 def test_limits_that_contradict_each_other_name_the_op():
