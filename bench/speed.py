@@ -109,8 +109,7 @@ def latency(options: argparse.Namespace, name: str, contenders: list[str]) -> No
             record(options.work, name, "qfx", **kernels.profile(files["qfx"], example))
         for call in (*calls.values(), *calls.values()):
             call()
-        rounds = options.rounds
-        for contender, times in interleaved(calls, rounds=rounds, seconds=0.1).items():
+        for contender, times in interleaved(calls, rounds=options.rounds, seconds=0.1).items():
             record(options.work, name, contender, **{f"latency{size}": times})
     record(options.work, name, "pytorch", cpu=tables.cpu_name())
 

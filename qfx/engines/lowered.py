@@ -35,7 +35,7 @@ class Lowered(nn.Module):
 
     def __init__(self, graph: Module, engine: Engine, strict: bool = False) -> None:
         super().__init__()
-        self.engine, self._strict, self._device = engine, strict, engine.device()
+        self.engine, self._device = engine, engine.device()
         self.signature = graph.signature
         graph = graph.to(self._device)
         engine.check(graph)
@@ -102,7 +102,7 @@ class Lowered(nn.Module):
         return self._dynamic if self._dynamic and self._dynamic.holds_for(shapes) else None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Lowered":
-        return Lowered(copy.deepcopy(self.graph, memo), self.engine, self._strict)
+        return Lowered(copy.deepcopy(self.graph, memo), self.engine, self._report.strict)
 
     def __reduce__(self) -> NoReturn:
         raise Error("A lowered module cannot be pickled. `qfx.save` its graph, and lower that.")

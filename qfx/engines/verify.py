@@ -25,13 +25,14 @@ def unexplained_sqnr(
     """An output's dB against the graph's, if it is further off than rounding can explain."""
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         expected = part(*inputs)
-        errors = {i: _error(x, outputs[i]) for i, x in enumerate(expected)}
+        errors = list(map(_error, expected, outputs))
         sizes = [_error(x, torch.zeros_like(x)) for x in expected]
-        off = [i for i, error in errors.items() if error > max(_CLOSE * sizes[i], _NEGLIGIBLE)]
+        off = [i for i, error in enumerate(errors) if error > max(_CLOSE * sizes[i], _NEGLIGIBLE)]
         for trial in range(_TRIALS):
-            if off:
-                moved = _Dithered(part, trial).run(*inputs)
-                off = [i for i in off if errors[i] > _MARGIN * _error(expected[i], moved[i])]
+            if not off:
+                break
+            moved = _Dithered(part, trial).run(*inputs)
+            off = [i for i in off if errors[i] > _MARGIN * _error(expected[i], moved[i])]
     return 20 * float(torch.tensor(sizes[off[0]] / errors[off[0]]).log10()) if off else None
 
 

@@ -45,10 +45,12 @@ def assert_engine_agrees(
     calls = list(Batches(batches, graph))
 
     def lower(graph: Module) -> Any:
-        lowered = api.lower(graph, engine=engine, **options)
-        if lowered.engine.verify:  # PyTorch would step in, and hide the fault.
-            return api.lower(graph, engine=engine, **options | {"verify": False})
-        return lowered
+        return api.lower(graph, engine=engine, **options)
+
+    lowered = lower(graph)
+    if lowered.engine.verify:  # PyTorch would step in, and hide the fault.
+        options["verify"] = False
+        lowered = lower(graph)
 
     def check_nodes(nodes: list[Node], call: Call) -> None:
         if nodes:
@@ -58,7 +60,6 @@ def assert_engine_agrees(
     computed = [n for n in graph.graph.nodes if n.op == "call_function"]
     rounding = [n for n in computed if qdq.is_quantize(n) and constant_of(n.args[0]) is None]
     check_nodes(rounding, calls[0])
-    lowered = lower(graph)
     for index, call in enumerate(calls):
         (expected, values), actual = trace(graph, call), outputs_of(lowered, call)
         results = [x for x in nodes_in(graph.graph.output_node().args) if x in values]
