@@ -1,6 +1,6 @@
 """Post-training quantization for PyTorch, built as a small compiler."""
 
-import importlib
+import importlib.util
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -51,11 +51,11 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("converters", "engines", "observers", "passes", "targets"):
-        return importlib.import_module(f"qfx.{name}")
     for home, names in _HOMES.items():
         if name in names.split():
             return getattr(importlib.import_module(f"qfx.{home}"), name)
+    if name.isidentifier() and name[0] != "_" and importlib.util.find_spec(f"qfx.{name}"):
+        return importlib.import_module(f"qfx.{name}")
     raise AttributeError(f"module 'qfx' has no attribute {name!r}")
 
 

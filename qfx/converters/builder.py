@@ -2,16 +2,30 @@
 
 import dataclasses
 import functools
+import inspect
 import itertools
 from collections.abc import Callable, Collection, Sequence
+from types import CodeType
 from typing import Any
 
 import torch
 
+from qfx.errors import Error
 from qfx.ir.qdq import Grid
+from qfx.ir.spelling import nearest
 
 Size = Any
 """An int, or a SymPy expression in the sizes of the graph's inputs."""
+
+
+_OPS = {
+    "unary": "abs neg exp log sqrt erf sin cos tanh sigmoid relu floor ceil round not",
+    "binary": "add sub mul div pow min max eq lt and or",
+    "reduce": "sum mean min max",
+    "activation": "gelu gelu_tanh silu hardswish hardsigmoid leaky_relu clip",
+}
+OPS = {primitive: frozenset(ops.split()) for primitive, ops in _OPS.items()}
+"""The names that each primitive with an `op` takes."""
 
 
 class Unsupported(Exception):
@@ -64,6 +78,11 @@ def output_names(inputs: Collection[str], count: int) -> list[str]:
     return list(itertools.islice(names, count))
 
 
+def _names_in(code: CodeType) -> set[str]:
+    inner = [_names_in(part) for part in code.co_consts if isinstance(part, CodeType)]
+    return set(code.co_names).union(*inner)
+
+
 class Builder:
     """Builds one engine's network from primitives. A subclass overrides those that it has.
 
@@ -82,6 +101,21 @@ class Builder:
     floats: tuple[torch.dtype, ...] = (torch.float32,)
     precision: torch.dtype | None = None
     label = ""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """Refuse a misspelt primitive: an uncalled method much like one that it lacks."""
+        super().__init_subclass__(**options)
+        methods = {name: f for name, f in vars(cls).items() if inspect.isfunction(f)}
+        members = [f for base in cls.__mro__ for f in vars(base).values()]
+        codes = [f.__code__ for f in members if inspect.isfunction(f)]
+        called = {name for code in codes for name in _names_in(code)}
+        primitives = [name for name, f in vars(Builder).items() if inspect.isfunction(f)]
+        for name in methods.keys() - called - set(primitives):
+            if name[0] != "_" and (near := nearest(name, primitives)) and near not in methods:
+                raise Error(
+                    f"{cls.__name__}.{name} is not a primitive. Did you mean {near!r}? "
+                    "If it is a helper, start its name with an underscore."
+                )
 
     def lacks(self, what: str) -> Unsupported:
         return Unsupported(f"{self.name} has no {what}")

@@ -1,7 +1,7 @@
 """The table of converters, and the walk that applies it to a graph."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import sympy
@@ -9,12 +9,15 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from qfx.converters.builder import Builder, Size, Unsupported, Value
+from qfx.converters import varying_groups
+from qfx.converters.builder import OPS, Builder, Size, Unsupported, Value
 from qfx.converters.network import Network, is_static, simplest
 from qfx.errors import Error
 from qfx.ir import qdq
 from qfx.ir.edit import arguments, constant_of, is_pure, schema_of, value_of
 from qfx.ir.origin import describe
+from qfx.ir.roles import role_of
+from qfx.ir.spelling import nearest, suggestion
 
 Converter = TypeVar("Converter", bound=Callable[..., Any])
 CONVERTERS: dict[Any, Callable[..., Any]] = {}
@@ -39,7 +42,13 @@ def converter(*ops: Any) -> Callable[[Converter], Converter]:
 
 def _aten(name: str) -> Any:
     base, _, overload = name.partition(".")
-    return getattr(getattr(torch.ops.aten, base), overload or "default")
+    if (op := getattr(torch.ops.aten, base, None)) is None:
+        names = [n[6:].partition(".")[0] for n in torch._C._dispatch_get_all_op_names()]
+        near = nearest(base, names)
+        raise Error(f"ATen has no op {base!r}. " + (f"Did you mean {near!r}?" if near else ""))
+    if (overload := overload or "default") not in op.overloads():
+        raise Error(f"{op} has no overload {overload!r}. {suggestion(overload, op.overloads())}")
+    return getattr(op, overload)
 
 
 def size_of(size: Any) -> Size:
@@ -97,9 +106,62 @@ def _data(value: Any) -> Any:
     return value.constant if isinstance(value, Value) else None
 
 
+class _Checked(Network):
+    """Refuses a converter's misspelt op, which a builder would take for one that it lacks."""
+
+    def unary(self, op: str, x: Value) -> Value:
+        return self._spelt("unary", op, super().unary, op, x)
+
+    def binary(self, op: str, a: Any, b: Any) -> Value:
+        return self._spelt("binary", op, super().binary, op, a, b)
+
+    def reduce(self, op: str, x: Value, axes: Sequence[int]) -> Value:
+        return self._spelt("reduce", op, super().reduce, op, x, axes)
+
+    def fused(
+        self, primitive: Callable[..., Any], shape: Sequence[Size], *args: Any
+    ) -> Value | None:
+        result = super().fused(primitive, shape, *args)
+        lacking = result is None and primitive == self.builder.activation
+        if lacking and nearest(args[0], OPS["activation"]) not in (None, args[0]):
+            raise _unknown("activation", args[0])
+        return result
+
+    def _spelt(self, primitive: str, op: str, call: Callable[..., Value], *args: Any) -> Value:
+        if op in OPS[primitive]:
+            return call(*args)
+        # Our ONNX builders pass any name on, so ONNX itself must know it.
+        ours = getattr(self.builder, primitive).__module__.startswith("qfx.")
+        if ours and not _in_onnx(f"Reduce{op.capitalize()}" if primitive == "reduce" else op):
+            raise _unknown(primitive, op)
+        try:
+            return call(*args)
+        except (Unsupported, LookupError, AttributeError) as error:
+            if isinstance(error, Unsupported) and not nearest(op, OPS[primitive]):
+                raise  # It may be another builder's own.
+            raise _unknown(primitive, op) from error
+
+
+def _in_onnx(op: str) -> bool:
+    from onnx import defs
+
+    return defs.has(op[:1].upper() + op[1:])
+
+
+def _unknown(primitive: str, op: str) -> Error:
+    return Error(f"`{primitive}` has no op {op!r}. {suggestion(op, OPS[primitive])}")
+
+
+def _converter_of(node: Node) -> Callable[..., Any]:
+    role = role_of(node)
+    if role in ("conv", "conv_transpose") and isinstance(arguments(node).get("groups"), Node):
+        return varying_groups.conv if role == "conv" else varying_groups.conv_transpose
+    return CONVERTERS[node.target]
+
+
 class _Walk:
     def __init__(self, builder: Builder) -> None:
-        self.net = Network(builder)
+        self.net = _Checked(builder)
         self.values: dict[Node, Any] = {}
 
     def stand_in(self, node: Node) -> None:
@@ -150,7 +212,13 @@ class _Walk:
             raise Unsupported("its result is empty")
         net.shape, net.dtype = shape_of(first), net.compute_type(first.dtype)
         given = arguments(node).values() if schema_of(node) else node.args
-        result = CONVERTERS[node.target](net, *map_arg(list(given), self.values.__getitem__))
+        try:
+            result = _converter_of(node)(net, *map_arg(list(given), self.values.__getitem__))
+        except AttributeError as error:
+            if error.obj is not net and error.obj is not net.builder:
+                raise
+            hint = suggestion(str(error.name), [n for n in dir(error.obj) if n[0] != "_"])
+            raise Error(f"There is no primitive {error.name!r}. {hint}") from error
         if isinstance(result, Value):
             return self._checked(result, example)
         if any(user.args[1] >= len(result) for user in node.users):  # type: ignore[operator]

@@ -1,17 +1,21 @@
 """Taking in a graph that `torch.export` or torchao made."""
 
+import collections
 from typing import Any
 
 import torch
+from torch import nn
 from torch.export import Dim, ExportedProgram
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 from torch.utils import _pytree
 
 from qfx.errors import Error
 from qfx.io.batches import Call
 from qfx.io.capture import capture
+from qfx.ir.annotations import annotation_of, by_hand, set_note
 from qfx.ir.edit import value_of
 from qfx.ir.module import Module
+from qfx.ir.origin import describe, op_name
 from qfx.ir.partial import Partial
 from qfx.ir.shapes import example_shape
 
@@ -44,4 +48,38 @@ def adopt(graph: Any, verb: str) -> Module:
         items.append(value)
     info = getattr(graph.graph._codegen, "pytree_info", None)
     args, kwargs = _pytree.tree_unflatten(items, info.in_spec) if info else (items, {})
-    return capture(graph, Call(tuple(args), kwargs), axes, batch=False)
+    return with_annotations(graph, capture(graph, Call(tuple(args), kwargs), axes, batch=False))
+
+
+def with_annotations(model: nn.Module, graph: Module) -> Module:
+    """Give a graph that was captured from another the annotations that were made there by hand."""
+    for source in (module for module in model.modules() if isinstance(module, GraphModule)):
+        if not (marked := [node for node in source.graph.nodes if by_hand(node)]):
+            continue
+        theirs, ours = _by_op(source), _by_op(graph)
+        twins = {
+            old: new
+            for op, nodes in theirs.items()
+            if source is model and len(nodes) == len(ours[op])
+            for old, new in zip(nodes, ours[op], strict=True)
+        }
+        for node in marked:
+            if node not in twins:
+                raise Error(
+                    f"The annotation of {describe(node)} cannot be kept, since that node is not "
+                    "found again when the model is captured. Annotate a node that is in use, in "
+                    "the graph that `qfx.capture` makes of the whole model."
+                )
+            set_note(twins[node], "annotation", annotation_of(node))
+    return graph
+
+
+def _by_op(graph: GraphModule) -> dict[tuple[str, str], list[Node]]:
+    """The nodes that are in use, in an order that capture keeps. `relu_` counts as `relu`."""
+    live, found = set[Node](), collections.defaultdict(list)
+    for node in reversed(graph.graph.nodes):
+        if node.is_impure() or live.intersection(node.users):
+            live.add(node)
+            name = op_name(node).rstrip("_") if node.op == "call_function" else ""
+            found[node.op, str(node.target) if node.op == "get_attr" else name].append(node)
+    return found

@@ -8,6 +8,7 @@ from torch.export import Dim
 
 from qfx.io.batches import Batches, Call, ShapeMismatch
 from qfx.io.capture import Axes, capture, named_axes
+from qfx.io.foreign import with_annotations
 from qfx.ir.module import Module
 
 Result = TypeVar("Result")
@@ -33,7 +34,7 @@ def with_capture(
     for i, x in enumerate(first.tensors() if every_axis else ()):
         axes |= {(i, axis): Dim.AUTO for axis, size in enumerate(x.shape) if size > 1}
     while True:
-        graph = capture(model, first, axes)
+        graph = with_annotations(model, capture(model, first, axes))
         try:
             if batches.look_ahead:
                 for index, call in enumerate(batches):

@@ -24,6 +24,7 @@ class Annotation:
     inputs: tuple[tuple[int, Spec], ...] = ()
     output: Spec | None = None
     share: bool = False
+    by_hand: bool = True
 
 
 def annotate(
@@ -57,6 +58,18 @@ def annotate(
         raise Error(f"The result of {describe(node)} is not a float tensor. Leave `output` out.")
     set_note(node, "float_reason", None)
     set_note(node, "annotation", Annotation(tuple(edges), output, share))
+
+
+def annotate_for_target(node: Node, **edges: Any) -> None:
+    """`annotate`, as a target's rules have it. They give way to an annotation made by hand."""
+    if not by_hand(node):
+        annotate(node, **edges)
+        set_note(node, "annotation", dataclasses.replace(note(node, "annotation"), by_hand=False))
+
+
+def by_hand(node: Node) -> bool:
+    annotation = annotation_of(node)
+    return annotation is not None and annotation.by_hand
 
 
 def annotation_of(node: Node) -> Annotation | None:

@@ -1,14 +1,16 @@
 """The role of each op: the one table that targets and reports speak in terms of."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 from torch.fx import Node
 
+from qfx.errors import Error
 from qfx.ir.edit import arguments, op_of, value_of
 from qfx.ir.recurrent import RECURRENT
+from qfx.ir.spelling import nearest
 
 _OPS = {
     "conv": "conv1d conv2d conv3d",
@@ -35,9 +37,21 @@ _OPS = {
     "resize": "upsample_nearest1d upsample_nearest2d upsample_nearest3d "
     "upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d",
 }
-ROLES: dict[Any, str] = {
-    getattr(torch.ops.aten, op): role for role, ops in _OPS.items() for op in ops.split()
-}
+
+
+class _Roles(dict[Any, str]):
+    """Takes a new role, for a target of the user's own, but not a slip of the pen."""
+
+    def __setitem__(self, op: Any, role: str) -> None:
+        near = nearest(role, _OPS) if isinstance(role, str) and role not in _OPS else None
+        if near and abs(len(role) - len(near)) <= 1 and not role[-1].isdigit():
+            raise Error(f"There is no role {role!r}. Did you mean {near!r}?")
+        super().__setitem__(getattr(op, "overloadpacket", op), role)
+
+
+ROLES: dict[Any, str] = _Roles(
+    {getattr(torch.ops.aten, op): role for role, ops in _OPS.items() for op in ops.split()}
+)
 """From an op, with all its overloads, to its role."""
 
 WEIGHTED = ("conv", "conv_transpose", "linear")
@@ -46,6 +60,16 @@ WEIGHTED = ("conv", "conv_transpose", "linear")
 
 def role_of(node: Node) -> str | None:
     return ROLES.get(op_of(node))
+
+
+def check_role(node: Node, named: Collection[str]) -> None:
+    """Refuse a role that is much like one of ours, unless a target has `named` it."""
+    role = role_of(node)
+    if role and role not in _OPS and role not in named and (near := nearest(role, _OPS, 0.7)):
+        raise Error(
+            f"{op_of(node)} has the role {role!r}, which the target does not know. "
+            f"Did you mean {near!r}?"
+        )
 
 
 def channel_axis(node: Node) -> int:

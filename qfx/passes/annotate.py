@@ -9,11 +9,11 @@ import torch
 from torch.fx import GraphModule, Node
 
 from qfx.errors import Error
-from qfx.ir.annotations import annotate, annotation_of, note, set_note
+from qfx.ir.annotations import annotate_for_target, annotation_of, note, set_note
 from qfx.ir.edit import constant_of, is_float, nodes_in, readers, value_of
 from qfx.ir.masks import masked_scores
 from qfx.ir.origin import Pattern, select
-from qfx.ir.roles import WEIGHTED, channel_axis, role_of
+from qfx.ir.roles import WEIGHTED, channel_axis, check_role, role_of
 from qfx.ir.spec import Spec
 from qfx.passes.base import Pass
 from qfx.targets import TARGET, Target, get_target
@@ -60,6 +60,7 @@ class Annotate(Pass):
         for node in graph.graph.nodes:
             if role_of(node) is None or annotation_of(node):
                 continue
+            check_role(node, {*target.anchors, *target.followers, *target.shared, *target.fused})
             reason = "it works with an attention mask" if node in masked else None
             reason = f"excluded by {excluded[node]!r}" if node in excluded else reason
             reason = reason or _obstacle(node, target)
@@ -71,7 +72,8 @@ class Annotate(Pass):
         fused -= set(excluded)
         for node in able:
             if node in fused:
-                annotate(node, output=target.activation if target.quantize_outputs else None)
+                output = target.activation if target.quantize_outputs else None
+                annotate_for_target(node, output=output)
             elif node in chosen:
                 _annotate(node, target, chosen, ends=not fused.intersection(node.users))
             elif role_of(node) in target.followers:
@@ -162,7 +164,7 @@ def _annotate(node: Node, target: Target, chosen: set[Node], ends: bool) -> None
     if role == "cat" and role not in target.anchors:
         share = share and all(_feeds_only(x, node, target) for x in _tensors(node))
     output = target.activation if ends and (target.quantize_outputs or share) else None
-    annotate(node, inputs=inputs, output=output, share=share)
+    annotate_for_target(node, inputs=inputs, output=output, share=share)
 
 
 def _takes_as_activation(user: Node, x: Node, target: Target) -> bool:
@@ -204,6 +206,28 @@ def _second_operand(node: Node, target: Target) -> Spec:
     weight = constant_of(node.args[1])
     if role_of(node) == "matmul" and (weight is None or target.fx_exact):
         return target.operand or target.activation
+    if weight is None and _varies(node, target):
+        return target.operand or _per_tensor(target.weight)
     if target.weight.axis is None or not _has_channels(node):
-        return dataclasses.replace(target.weight, axis=None)
+        return _per_tensor(target.weight)
     return dataclasses.replace(target.weight, axis=channel_axis(node))
+
+
+def _varies(layer: Node, target: Target) -> bool:
+    """Whether a computed weight's channels may be other ones on the next call, such as samples."""
+    kernel: Any = layer.args[1]
+    if target.fx_exact and _has_channels(layer):  # The FX flow has per-channel scales even so.
+        return not isinstance(value_of(kernel).shape[channel_axis(layer)], int)
+    seen, pending = {kernel}, [kernel]
+    while pending:
+        if (node := pending.pop()).op == "placeholder":
+            return True
+        pending += (new := [x for x in node.all_input_nodes if x not in seen])
+        seen.update(new)
+    return False
+
+
+def _per_tensor(spec: Spec) -> Spec:
+    # A user's per-channel observer has chosen its axis already.
+    own = callable(spec.observer) and spec.axis is not None
+    return dataclasses.replace(spec, axis=None, observer="minmax" if own else spec.observer)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import torch
 from torch.fx import GraphModule, Node
 
-from qfx.ir.annotations import annotate, annotation_of
+from qfx.ir.annotations import annotate_for_target, annotation_of, by_hand
 from qfx.ir.edit import constant_of, is_float, value_of
 from qfx.ir.masks import masked_scores
 from qfx.ir.origin import Pattern, select
@@ -65,7 +65,7 @@ def _annotate_operands(node: Node, count: int, target: Target) -> None:
         weight = dataclasses.replace(target.weight, axis=None)
         inputs = {i: weight if i in constants else target.activation for i in operands}
         share = node.target in _PADS and target.fixed_point
-        annotate(node, inputs=inputs, output=target.activation, share=share)  # type: ignore[arg-type]
+        annotate_for_target(node, inputs=inputs, output=target.activation, share=share)
 
 
 def _fuse(node: Node) -> None:
@@ -74,10 +74,12 @@ def _fuse(node: Node) -> None:
     second = annotation_of(user) if user else None
     if not (user and first and second and first.inputs) or user.args[0] is not node:
         return
+    if by_hand(node) or by_hand(user):
+        return
     rectifies = user.target in _RECTIFIERS or (
         role_of(user) == "clamp" and user.args[1] == 0 and user.args[2] in (1, 6)
     )
     is_factor = user.target is aten.mul.Tensor and isinstance(user.args[1], float)
     if is_factor or (rectifies and role_of(node) in _FUSES):
-        annotate(node, inputs=dict(first.inputs), share=first.share)
-        annotate(user, output=second.output)
+        annotate_for_target(node, inputs=dict(first.inputs), share=first.share)
+        annotate_for_target(user, output=second.output)

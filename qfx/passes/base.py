@@ -4,13 +4,14 @@ import abc
 from collections.abc import Callable
 from typing import ClassVar
 
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassResult
 
-from qfx.errors import Error
+from qfx.errors import Error, warn
 from qfx.ir import qdq, shapes
-from qfx.ir.annotations import annotation_of
+from qfx.ir.annotations import annotation_of, by_hand
 from qfx.ir.edit import prune
+from qfx.ir.origin import describe
 from qfx.observers import Observer
 
 CANONICAL = "qfx.canonical"
@@ -32,6 +33,25 @@ FACTS: dict[str, tuple[str, Callable[[GraphModule], bool]]] = {
     ),
     "quantized": ("InsertQDQ", lambda graph: any(map(qdq.is_dequantize, graph.graph.nodes))),
 }
+
+
+def _annotated_for_target(graph: GraphModule) -> bool:
+    return any(annotation_of(node) and not by_hand(node) for node in graph.graph.nodes)
+
+
+def check_kept(graph: GraphModule, marked: list[Node], step: object) -> None:
+    """Say so if a pass took away one of the nodes that were annotated by hand before it ran."""
+    live = {node for node in graph.graph.nodes if node.users} if marked else set()
+    lost = [node for node in marked if node not in live and by_hand(node)]
+    if not lost or OBSERVED in graph.meta or any(map(by_hand, live.difference(marked))):
+        return
+    message = (
+        f"{getattr(step, '__name__', 'A pass')} replaces {describe(lost[0])}, which is annotated "
+        "by hand. Run that pass first, and annotate the nodes that it leaves."
+    )
+    if type(step).__module__.startswith("qfx."):
+        raise Error(message)
+    warn(message)  # The user's own pass may mean to.
 
 
 class Pass(abc.ABC):
@@ -57,7 +77,8 @@ class Pass(abc.ABC):
             raise Error(f"{name} takes a graph. Make one with `qfx.capture(model, example)`.")
         for fact in self.precedes:
             step, holds = FACTS[fact]
-            if holds(graph):
+            # Annotations made by hand come first, and the rewrites work around them.
+            if holds(graph) and (fact != "annotated" or _annotated_for_target(graph)):
                 raise Error(
                     f"{name} cannot run on a graph that is already {fact}. Run it before {step}, "
                     "on the float graph."
@@ -67,10 +88,12 @@ class Pass(abc.ABC):
             if not holds(graph):
                 raise Error(f"{name} needs a graph that is {fact}. Run {step} first.")
         shapes.complete(graph)
+        marked = [node for node in graph.graph.nodes if by_hand(node) and node.users]
         modified = self.run(graph)
         if modified:
             prune(graph)
             shapes.complete(graph)
+            check_kept(graph, marked, self)
         for fact in self.leaves:
             if not FACTS[fact][1](graph):
                 raise Error(f"{name} should have left the graph {fact}, but did not.")

@@ -11,6 +11,7 @@ from torch.fx.node import map_arg
 
 from qfx.errors import Error
 from qfx.ir import qdq
+from qfx.ir.annotations import annotation_of
 from qfx.ir.edit import (
     add_call,
     add_constant,
@@ -69,7 +70,8 @@ class Canonicalize(Pass):
         for node in list(reversed(graph.graph.nodes)):
             if schema_of(node) is None:
                 continue
-            if rewrite := _REWRITES.get(node.target):
+            rewrite = _RENAMINGS.get(node.target)
+            if rewrite := rewrite or (not annotation_of(node) and _REWRITES.get(node.target)):
                 rewrite(
                     node, **{f"{k}_" if k == "self" else k: v for k, v in arguments(node).items()}
                 )
@@ -97,7 +99,7 @@ def _fold_constant(node: Node) -> None:
     constants = {x: constant_of(x) for x in node.all_input_nodes}
     if not is_pure(node) or any(tensor is None for tensor in constants.values()):
         return
-    if not constants or qdq.is_qdq(node):
+    if not constants or qdq.is_qdq(node) or any(map(annotation_of, [node, *constants])):
         return
     with torch.no_grad():
         result = node.target(
@@ -177,13 +179,17 @@ def _drop(node: Node, **given: Any) -> None:
     node.graph.erase_node(node)
 
 
-_REWRITES: dict[Any, Callable[..., None]] = {
+# These keep the node and the positions of its operands, so an annotation still holds.
+_RENAMINGS: dict[Any, Callable[..., None]] = {
     aten.view.default: _rename(aten.reshape.default),
     aten._unsafe_view.default: _rename(aten.reshape.default),
     aten.relu6.default: _rename(aten.hardtanh.default, 0.0, 6.0),
     aten.concat.default: _rename(aten.cat.default),
     aten.concatenate.default: _rename(aten.cat.default),
     aten.convolution.default: _convolution,
+    **{conv.padding: _named_padding for conv in _CONV.values()},
+}
+_REWRITES: dict[Any, Callable[..., None]] = {
     aten.addmm.default: _addmm,
     aten.baddbmm.default: lambda node, **given: _product_and_sum(node, *given.values()),
     aten.einsum.default: einsum_to_matmul,
@@ -194,5 +200,4 @@ _REWRITES: dict[Any, Callable[..., None]] = {
     aten._assert_tensor_metadata.default: _drop,
     aten._assert_scalar.default: _drop,
     aten.sym_constrain_range_for_size.default: _drop,
-    **{conv.padding: _named_padding for conv in _CONV.values()},
 }

@@ -9,6 +9,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from qfx.ir import shapes
+from qfx.ir.annotations import annotation_of
 from qfx.ir.edit import add_call, arguments, is_pure, readers, replace, value_of
 from qfx.ir.roles import role_of
 from qfx.passes.base import Pass
@@ -77,6 +78,8 @@ def _wanted(user: Node, node: Node, moved: dict[Node, tuple[Pick, dict[int, int]
         axis = uses.pop() if len(uses) == 1 else None
         return None if axis is None else (axis, index)
     if user.target not in (aten.select.int, aten.slice.Tensor) or user.args[0] is not node:
+        return None
+    if annotation_of(user):
         return None
     _, axis, index, *rest = arguments(user).values()
     index, axis = index or 0, axis % value_of(node).ndim

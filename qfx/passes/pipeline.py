@@ -11,9 +11,10 @@ from torch.fx import GraphModule
 from torch.fx.passes.infra.pass_base import PassResult
 
 from qfx.errors import Error
+from qfx.ir.annotations import by_hand
 from qfx.ir.listing import listing
 from qfx.ir.verify import verify
-from qfx.passes.base import Pass
+from qfx.passes.base import Pass, check_kept
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,6 +64,7 @@ class Pipeline:
         modified = False
         for step in self.passes:
             name = getattr(step, "__name__", type(step).__name__)
+            marked = [node for node in graph.graph.nodes if by_hand(node) and node.users]
             start = time.perf_counter()
             result = step.in_place(graph) if isinstance(step, Pipeline) else step(graph)
             if not isinstance(result, PassResult):
@@ -75,6 +77,7 @@ class Pipeline:
                 raise Error(f"The pass {name} broke the graph: {error}") from error
             if not isinstance(step, Pass | Pipeline):
                 graph.recompile()
+                check_kept(graph, marked, step)
             if self.callback:
                 self.callback(name, graph, time.perf_counter() - start)
         return PassResult(graph, modified)

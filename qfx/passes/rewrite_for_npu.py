@@ -12,6 +12,7 @@ from torch.fx import GraphModule, Node
 
 from qfx.errors import warn
 from qfx.ir import shapes
+from qfx.ir.annotations import annotation_of
 from qfx.ir.edit import (
     add_call,
     add_constant,
@@ -73,7 +74,7 @@ class RewriteForNpu(Pass):
             return [node for node in calls if node not in excluded and node.users]
 
         for node in filter(is_float, ops()):
-            if (new := _respelled(node)) is not None:
+            if not annotation_of(node) and (new := _respelled(node)) is not None:
                 new.meta.setdefault("val", value_of(node))
                 node.replace_all_uses_with(new)
         if target.fixed_point:
