@@ -18,7 +18,7 @@ from qfx.converters.tensorrt import TensorRTBuilder
 from qfx.engines import tensorrt_profile as profiles
 from qfx.engines.base import Engine
 from qfx.engines.cache import cached, fingerprint
-from qfx.engines.tensorrt_context import Context
+from qfx.engines.tensorrt_context import Context, check_not_capturing
 from qfx.engines.tensorrt_profile import Profile, Request
 from qfx.errors import Error, warn
 from qfx.io.atomic import PathLike
@@ -179,6 +179,7 @@ class Program:
         self._part, self._engine = part, engine
         self._lock = threading.Lock()
         self._context: Any = None
+        self._closed: list[Any] = []  # A CUDA graph may still replay an earlier engine.
         self.profile: Profile | None = None
         results: Any = part.graph.output_node().args[0]
         self._inputs = [node.name for node in part.graph.find_nodes(op="placeholder")]
@@ -196,6 +197,7 @@ class Program:
 
     def _prepare(self, shapes: Sequence[Sequence[int]]) -> None:
         part, engine, device = self._part, self._engine, self._engine.device()
+        check_not_capturing()
         profile = profiles.choose(part, engine.profile, shapes, self.profile)
         profile.takes(shapes)  # An error comes before the long build.
         if self.profile is not None:
@@ -216,6 +218,7 @@ class Program:
             context = cached(engine.cache_dir, key, make, lambda data: engine.load(part, data))
         if self._context is not None:
             self._context.close()
+            self._closed.append(self._context)
         self._context, self.profile = context, profile
 
     def _facts(self, device: torch.device) -> list[Any]:

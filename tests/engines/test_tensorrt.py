@@ -8,6 +8,7 @@ import sys
 import pytest
 import torch
 from torch import nn
+from torch.cuda import CUDAGraph
 
 import qfx
 from qfx.converters.tensorrt import TensorRTBuilder
@@ -273,3 +274,31 @@ def test_calls_are_ordered_on_each_threads_current_stream():
 
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         torch.testing.assert_close(list(pool.map(run, batches)), [y.cpu() for y in expected])
+
+
+@needs_gpu
+@torch.no_grad()
+def test_a_call_on_the_default_stream_does_not_wait_for_the_gpu():
+    lowered, x = qfx.lower(example()[1]), images()[0].cuda()
+    expected, late = lowered(x).cpu(), torch.zeros_like(x)
+    torch.cuda._sleep(10**9)
+    result = lowered(late.copy_(x))
+    late.zero_()
+    assert not torch.cuda.current_stream().query()
+    torch.testing.assert_close(result.cpu(), expected)
+
+
+@needs_gpu
+@torch.no_grad()
+def test_a_cuda_graph_replays_after_calls_with_other_shapes_and_a_rebuild():
+    lowered, (x, other) = qfx.lower(example()[1]), (x.cuda() for x in images(2))
+    with pytest.raises(qfx.Error, match="before the capture"), torch.cuda.graph(CUDAGraph()):
+        lowered(x + 1)
+    expected = lowered(other)
+    with torch.cuda.graph(graph := CUDAGraph()):
+        result = lowered(x)
+    lowered(x[:1])
+    lowered(x.repeat(40, 1, 1, 1))
+    x.copy_(other)
+    graph.replay()
+    torch.testing.assert_close(result, expected)
