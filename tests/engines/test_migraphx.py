@@ -1,6 +1,5 @@
 import copy
 import functools
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -14,6 +13,7 @@ from qfx.converters.migraphx_c import Program
 from qfx.engines import migraphx
 from qfx.engines.migraphx_runner import Runner
 from qfx.ir import qdq
+from tests.engines.exact import without_float_error
 from tests.engines.migraphx_library import needed, products
 from tests.models import Function, images, residual, sqnr
 
@@ -39,14 +39,11 @@ def resnet(name):
 
 
 @pytest.mark.parametrize("name", ["resnet18", "resnet50"])
-def test_a_resnet_is_one_program_as_close_to_its_graph_as_the_cpu_engines(name):
-    graph, [x] = resnet(name), images(1, 1, 32)
+def test_a_resnet_is_one_program_that_computes_its_graph(name):
+    graph, [x] = without_float_error(resnet(name)), images(1, 1, 32)
     fast = lower(graph)
     assert (len(fast.plan.parts), fast.plan.in_pytorch) == (1, {})
-    with warnings.catch_warnings(action="ignore", category=qfx.Warning):  # Of speed without VNNI.
-        peers = [qfx.lower(graph, engine=engine)(x) for engine in ("openvino", "onnxruntime")]
-    # One value that rounds the other way makes more do so, which varies the result by some dB.
-    assert sqnr(graph(x), fast(x)) > min(sqnr(graph(x), y) for y in peers) - 3
+    assert torch.equal(fast(x), graph(x))
 
 
 def test_all_of_resnet50_becomes_int8_instructions():

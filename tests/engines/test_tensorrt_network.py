@@ -11,12 +11,8 @@ import qfx
 from bench import zoo
 from qfx.ir import qdq
 from qfx.ir.edit import constant_of
-from tests.engines.tensorrt_engines import (
-    assert_agrees,
-    needs_tensorrt,
-    network_of,
-    on_both,
-)
+from tests.engines.exact import without_float_error
+from tests.engines.tensorrt_engines import needs_tensorrt, network_of, on_both
 from tests.engines.tensorrt_interpreter import layers, operands
 from tests.models import Function, images, residual, sqnr
 
@@ -93,9 +89,10 @@ def test_pools_stay_in_int8():
 @on_both
 @pytest.mark.parametrize("name", RESNETS)
 def test_a_resnet_runs_as_one_network(name, engine):
-    model, graph = resnet(name)
+    graph, x = without_float_error(resnet(name)[1]), torch.randn(2, 3, 64, 64)
     lowered = qfx.lower(graph, engine=engine(), strict=True)
-    assert_agrees(lowered, graph, model, torch.randn(2, 3, 64, 64))
+    assert not torch.equal(*graph(x))
+    assert torch.equal(lowered(x), graph(x))
     assert len(lowered.plan.parts) == 1
 
 
