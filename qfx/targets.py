@@ -2,7 +2,7 @@
 
 import dataclasses
 import platform
-from collections.abc import Set
+from collections.abc import Iterable, Set
 
 import torch
 
@@ -39,6 +39,9 @@ class Target:
         quantize_outputs: Whether an op's result is quantized even if only float ops use it.
         fuse_residual: Whether the engine adds a residual inside a conv, so that the conv's own
             result must reach the add unquantized.
+        attention: The form of attention that the engine fuses. With "open", its two products are
+            quantized, and `OpenAttention` writes the op out where that pays. With "float", the
+            engine has one kernel for product, softmax and product, and they all stay in float.
         int32_bias: Whether the engine adds the bias in its int32 accumulator. Weight scales are
             then widened where the bias would overflow it.
         bias: The spec of biases, if they are stored as integers. In int32 their scale is the
@@ -62,6 +65,7 @@ class Target:
     fused: Set[str] = _roles("relu clamp")
     quantize_outputs: bool = False
     fuse_residual: bool = False
+    attention: str = "open"
     int32_bias: bool = True
     bias: Spec | None = None
     whole_graph: bool = False
@@ -71,10 +75,15 @@ class Target:
     def __post_init__(self) -> None:
         known = set(ROLES.values())
         for field in ("anchors", "followers", "shared", "fused"):
-            roles = frozenset(getattr(self, field))
-            if unknown := sorted(roles - known):
+            given = getattr(self, field)
+            if isinstance(given, str) or not isinstance(given, Iterable):
+                raise Error(f"`{field}` is a set of roles, such as {{'conv'}}, not {given!r}.")
+            roles = frozenset(given)
+            if unknown := sorted(roles - known, key=str):
                 raise Error(f"`{field}` has unknown roles {unknown}. Use some of {sorted(known)}.")
             object.__setattr__(self, field, roles)
+        if self.attention not in ("open", "float"):
+            raise Error(f"`attention` is 'open' or 'float', not {self.attention!r}.")
         if any(spec and spec.dynamic for spec in (self.weight, self.bias)):
             raise Error("Only a target's activations can be dynamic, not its weights or biases.")
         specs = filter(None, (self.activation, self.weight, self.operand, self.bias))
@@ -157,6 +166,9 @@ PRESETS = {
             activation=_SYMMETRIC,
             weight=_PER_CHANNEL,
             anchors=_roles("conv linear matmul"),
+            followers=_roles("add cat max_pool avg_pool reshape"),
+            fuse_residual=True,
+            attention="float",
             int32_bias=False,
         ),
         Target(
@@ -166,6 +178,7 @@ PRESETS = {
             weight=_PER_CHANNEL,
             followers=_roles("add cat max_pool avg_pool reshape"),
             fuse_residual=True,
+            attention="float",
             int32_bias=False,
         ),
         Target(

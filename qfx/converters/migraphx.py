@@ -4,6 +4,7 @@ That pass looks for a `convolution` or a `dot` on two `dequantizelinear`s of int
 each to have a zero point, and a scale that is a true scalar or a vector over the output's channels.
 """
 
+import collections
 import dataclasses
 import math
 from collections.abc import Sequence
@@ -13,24 +14,47 @@ import torch
 
 from qfx.converters.builder import Builder, Size, Value, Window
 from qfx.converters.migraphx_c import DTYPES, Handle, Program
-from qfx.converters.network import broadcast_shape
+from qfx.converters.network import broadcast_shape, same_grid
 from qfx.ir.qdq import Grid
 
 _RENAMED = {"round": "nearbyint", "eq": "equal", "lt": "less"}
 _RENAMED |= {"and": "logical_and", "or": "logical_or"}
 _AVERAGE, _MAX = 0, 1
 _INTEGERS = Grid(torch.tensor(1.0), torch.tensor(0), None, -128, 127, torch.int8)
+_OPAQUE_VIEW: list[tuple[str, dict[str, list[int]]]] = [
+    ("unsqueeze", {"axes": [0]}),
+    ("step", {"axes": [0], "steps": [2]}),
+    ("squeeze", {"axes": [0]}),
+]
+"""A view of a whole tensor, which launches nothing and which no pass sees through.
+
+The kernel before it writes the tensor as it is, and `simplify_qdq` keeps a Q/DQ pair around it.
+"""
 
 
 @dataclasses.dataclass(eq=False)
 class Instruction:
     op: str
     inputs: list["Instruction"]
+    operands: tuple["Operand", ...]
     attributes: dict[str, Any]
     label: str
 
 
 Operand = Value | Instruction
+
+
+def _is_on(x: Operand, grid: Grid) -> bool:
+    return isinstance(x, Value) and x.source is not None and same_grid(x.source[1], grid)
+
+
+def _commutes(made: Instruction, grid: Grid) -> bool:
+    """Whether a Q goes before this op, which then moves integers and parts no Q from its kernel."""
+    if grid.axis is not None or not all(isinstance(x, Value) for x in made.operands):
+        return False
+    picks = made.op in ("concat", "slice") or made.attributes.get("mode") == _MAX
+    exact = picks and all(_is_on(x, grid) for x in made.operands)
+    return exact or made.op in ("reshape", "transpose")
 
 
 class MIGraphXBuilder(Builder):
@@ -45,10 +69,12 @@ class MIGraphXBuilder(Builder):
     def __init__(self, precision: torch.dtype | None = None) -> None:
         self.precision = precision
         self._instructions: list[Instruction] = []
+        self._numbers: dict[str, Instruction] = {}
+        self._rounded: set[Instruction] = set()
 
     def add(self, op: str, *operands: Operand, **attributes: Any) -> Instruction:
         inputs = [x.handle if isinstance(x, Value) else x for x in operands]
-        self._instructions.append(Instruction(op, inputs, attributes, self.label))
+        self._instructions.append(Instruction(op, inputs, operands, attributes, self.label))
         return self._instructions[-1]
 
     def _type(self, dtype: torch.dtype) -> int:
@@ -62,23 +88,34 @@ class MIGraphXBuilder(Builder):
 
     def constant(self, tensor: torch.Tensor) -> Instruction:
         self._type(tensor.dtype)
-        return self.add("@literal", tensor=torch.atleast_1d(tensor))
+        return self._literal(torch.atleast_1d(tensor))
+
+    def _literal(self, tensor: torch.Tensor) -> Instruction:
+        """MIGraphX finds no two infinities equal, so it would work out a mask once a layer."""
+        made = self.add("@literal", tensor=tensor)
+        if tensor.numel() != 1:
+            return made
+        return self._numbers.setdefault(f"{tensor.tolist()} {tensor.dtype}", made)
 
     def finish(self, outputs: Sequence[Value]) -> Program:
         results = [self.add("contiguous", x) for x in outputs]
-        needed = set(results)
+        readers = collections.Counter(results)
         for one in reversed(self._instructions):
-            if one in needed:
-                needed.update(one.inputs)
+            if one in readers:
+                readers.update(set(one.inputs))
         program, made = Program(), dict[Instruction, Handle]()
         for one in self._instructions:
             self.label = one.label
             if one.op == "@param":
                 made[one] = program.add_parameter(**one.attributes)
-            elif one in needed and one.op == "@literal":
+            elif one in readers and one.op == "@literal":
                 made[one] = program.add_literal(**one.attributes)
-            elif one in needed:
+            elif one in readers:
                 made[one] = program.add(one.op, [made[x] for x in one.inputs], one.attributes)
+                # A kernel that wrote both floats and integers could not join a convolution.
+                if one in self._rounded and readers[one] > 1:
+                    for op, attributes in _OPAQUE_VIEW:
+                        made[one] = program.add(op, [made[one]], attributes)
         program.add_return([made[x] for x in results])
         return program
 
@@ -91,7 +128,7 @@ class MIGraphXBuilder(Builder):
         return self.add("multibroadcast", x, out_lens=shape or (1,))
 
     def _filled(self, data: torch.Tensor, shape: Sequence[Size], axis: int | None = None) -> Any:
-        return self._spread(self.add("@literal", tensor=data), shape, axis)
+        return self._spread(self._literal(data), shape, axis)
 
     def _convert(self, x: Operand, source: torch.dtype, dtype: torch.dtype) -> Instruction:
         if source == dtype:
@@ -105,6 +142,13 @@ class MIGraphXBuilder(Builder):
         return [self._filled(part, shape, grid.axis) for part in parts]
 
     def quantize(self, x: Value, grid: Grid) -> Instruction:
+        if x.source and _is_on(x, grid):
+            return x.source[0].handle
+        if _commutes(made := x.handle, grid):
+            moved = [self.quantize(operand, grid) for operand in made.operands]
+            return self.add(made.op, *moved, **made.attributes)
+        if x.source is None:
+            self._rounded.add(made)
         # If a Q's input has a second reader, `simplify_qdq` would give that one rounded values too.
         source = self.add("contiguous", self.cast(x, torch.float32))
         if x.dtype == torch.float16 and grid.zero_point.any():
@@ -116,27 +160,32 @@ class MIGraphXBuilder(Builder):
             grid = dataclasses.replace(_INTEGERS, dtype=grid.dtype)
         return self.add("quantizelinear", source, *self._grid(grid, x.shape))
 
-    def _dequantize(self, x: Value, grid: Grid, dtype: torch.dtype) -> Instruction:
+    def _dequantize(
+        self, x: Value, grid: Grid, dtype: torch.dtype, stored: bool = False
+    ) -> Instruction:
         integers = x.handle
         if grid.dtype == torch.uint8:  # It has no uint8 kernels, so shift to the same grid in int8.
             integers = self.quantize(
                 x, dataclasses.replace(_INTEGERS, zero_point=torch.tensor(-128))
             )
             grid = dataclasses.replace(grid, zero_point=grid.zero_point - 128, dtype=torch.int8)
+        for op, attributes in _OPAQUE_VIEW if stored else ():
+            integers = self.add(op, integers, **attributes)
         result = self.add("dequantizelinear", integers, *self._grid(grid, x.shape))
         return self._convert(result, torch.float32, dtype)
 
     def dequantize(self, x: Value, grid: Grid, dtype: torch.dtype) -> Instruction:
         if grid.axis is None:
-            return self._dequantize(x, grid, dtype)
+            return self._dequantize(x, grid, dtype, stored=x.constant is None)
         # `simplify_qdq` takes any vector of the right length for the output channels' scales, even
-        # one along another axis. So only `_weight` shows it a per-channel DQ.
+        # one along another axis. So only `_factor` shows it a per-channel DQ.
         scale, zero_point = self._grid(grid, x.shape, torch.float32)
         steps = self.add("sub", self.cast(x, torch.float32), zero_point)
         return self._convert(self.add("mul", steps, scale), torch.float32, dtype)
 
-    def _weight(self, x: Value, output_axis: int) -> Operand:
-        if x.source is not None and x.source[1].axis == output_axis:
+    def _factor(self, x: Value, output_axis: int | None = None) -> Operand:
+        """An operand of a convolution or a matrix product."""
+        if x.source is not None and x.source[1].axis in (None, output_axis):
             return self._dequantize(*x.source, x.dtype)
         return x
 
@@ -193,8 +242,8 @@ class MIGraphXBuilder(Builder):
 
     def matmul(self, a: Value, b: Value) -> Instruction:
         batch = broadcast_shape(a.shape[:-2], b.shape[:-2])
-        right = self._spread(self._weight(b, b.rank - 1), batch + b.shape[-2:])
-        return self.add("dot", self._spread(a, batch + a.shape[-2:]), right)
+        right = self._spread(self._factor(b, b.rank - 1), batch + b.shape[-2:])
+        return self.add("dot", self._spread(self._factor(a), batch + a.shape[-2:]), right)
 
     def _biased(self, x: Instruction, bias: Value | None, shape: Sequence[int]) -> Instruction:
         return x if bias is None else self.add("add", x, self._spread(bias, shape, 1))
@@ -202,7 +251,7 @@ class MIGraphXBuilder(Builder):
     def conv(self, x: Value, weight: Value, bias: Value | None, window: Window, groups: int) -> Any:
         result = self.add(
             "convolution",
-            *(x, self._weight(weight, 0)),
+            *(self._factor(x), self._factor(weight, 0)),
             padding=window.before + window.after,
             stride=window.stride,
             dilation=window.dilation,

@@ -30,6 +30,10 @@ def broadcast_shape(*shapes: Sequence[Size]) -> tuple[Size, ...]:
     return tuple(next((size for size in column if size != 1), 1) for column in columns)
 
 
+def same_grid(a: Grid, b: Grid) -> bool:
+    return a.axis is None and b.axis is None and a.arguments() == b.arguments()
+
+
 class Network:
     """The network that a builder is building.
 

@@ -9,6 +9,7 @@ from qfx.errors import Error
 from qfx.io.batches import Batches
 from qfx.ir.origin import Pattern
 from qfx.passes import Pass
+from qfx.passes.fused_attention import HoistSlicesToAttention
 from qfx.targets import Target
 
 Exclude = Iterable[Pattern] | Pattern
@@ -18,8 +19,9 @@ def rewrites(target: Target, *, equalize: bool = False) -> list[Pass]:
     """The float passes, which keep the function."""
     steps = for_engines()
     if not target.fx_exact:
-        steps += [passes.FoldAffine(), passes.HoistSlices()]
-        opens = "matmul" in target.anchors and not target.activation.dynamic
+        whole = target.attention == "float"
+        steps += [passes.FoldAffine(), HoistSlicesToAttention() if whole else passes.HoistSlices()]
+        opens = "matmul" in target.anchors and not target.activation.dynamic and not whole
         steps += [passes.OpenAttention()] if opens else []
     return steps + ([passes.Equalize()] if equalize else [])
 

@@ -55,6 +55,14 @@ def simplified(program, optimize=False):
         return Program(path), collections.Counter(listing.read_text().split())
 
 
+def fused(path):
+    """A saved program's instructions after pointwise fusion, as `bench.launches` reads them."""
+    with tempfile.TemporaryDirectory() as folder:
+        listing = Path(folder, "kernels")
+        assert _passes().fuse(bytes(path), bytes(listing)) == 0
+        return listing.read_text()
+
+
 def products(graph, **options):
     """The convolutions and matrix products that MIGraphX makes of a graph."""
     [part] = qfx.lower(graph, engine="migraphx", target="ref", strict=True).plan.parts

@@ -1,5 +1,7 @@
 """The float rewrites against the ops that they replace."""
 
+import dataclasses
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,6 +11,9 @@ from torch import nn
 import qfx
 from qfx import passes as P
 from qfx.ir.origin import op_name
+from qfx.ir.roles import role_of
+from qfx.passes.fused_attention import HoistSlicesToAttention
+from qfx.targets import TARGET
 from qfx.testing import assert_keeps_function
 from tests.models import Function, sqnr
 
@@ -103,3 +108,43 @@ def test_attention_is_quantized_where_it_is_much_of_the_work_and_stays_accurate(
     graph = qfx.quantize(model, x, effort=0)
     assert (qfx.inspect(graph).int8_share == 1) == opened
     assert sqnr(model(x)[:, 1:], graph(x)[:, 1:]) > 15
+
+
+def encoder():
+    return nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).eval(), torch.randn(2, 64, 16)
+
+
+@pytest.mark.parametrize("target", ["migraphx", "tensorrt"])
+def test_attention_stays_whole_for_an_engine_that_fuses_it_in_float(target, tmp_path):
+    def is_whole(target):
+        qfx.save(qfx.quantize(*encoder(), target=target, effort=0), tmp_path / "model.qfx")
+        graph = qfx.load(tmp_path / "model.qfx")
+        assert graph.meta[TARGET] == target
+        return "scaled_dot_product_attention" in map(op_name, graph.graph.nodes)
+
+    assert is_whole(preset := qfx.get_target(target))
+    assert not is_whole(dataclasses.replace(preset, attention="open"))
+
+
+def test_a_slice_can_move_up_to_attention_and_leave_its_query_whole():
+    layer, x = encoder()
+    model = Function(lambda x, layer: layer(x)[:, 0], layer)
+    step = qfx.Pipeline([P.Canonicalize(), HoistSlicesToAttention()])
+    assert "alias" not in ops_after(step, model, x.shape[1:])
+    nodes = step(qfx.capture(model, x)).graph_module.graph.nodes
+    shapes = {op_name(node): node.meta["val"].shape for node in nodes if role_of(node)}
+    assert (shapes["scaled_dot_product_attention"][-2], shapes["relu"][-2]) == (64, 1)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"anchors": "conv"}, "`anchors` is a set of roles"),
+        ({"fused": ""}, "`fused` is a set of roles"),
+        ({"shared": None}, "`shared` is a set of roles"),
+        ({"attention": "whole"}, "'open' or 'float'"),
+    ],
+)
+def test_a_malformed_target_is_refused(change, message):
+    with pytest.raises(qfx.Error, match=message):
+        dataclasses.replace(qfx.get_target("migraphx"), **change)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from qfx.converters.builder import Unsupported, Value
-from qfx.converters.network import Network
+from qfx.converters.network import Network, same_grid
 from qfx.converters.ops.activations import clip
 from qfx.converters.table import converter
 from qfx.ir import qdq
@@ -23,10 +23,6 @@ def _grid(x: Value, *args: Any) -> Grid:
     return Grid(scale, zero_point, axis, int(_known(qmin)), int(_known(qmax)), dtype)
 
 
-def _same(a: Grid, b: Grid) -> bool:
-    return a.axis is None and b.axis is None and a.arguments() == b.arguments()
-
-
 def _known(x: Any) -> torch.Tensor:
     if not isinstance(x, Value):
         return torch.tensor(x or 0)
@@ -38,7 +34,7 @@ def _known(x: Any) -> torch.Tensor:
 @converter(*qdq.QUANTIZE)
 def quantize(net: Network, x: Value, *args: Any) -> Value:
     grid = _grid(x, *args)
-    if x.source and _same(x.source[1], grid):  # Rounding again would only hinder fusions.
+    if x.source and same_grid(x.source[1], grid):  # Rounding again would only hinder fusions.
         return x.source[0]
     info = torch.iinfo(grid.dtype)
     if (grid.qmin, grid.qmax) != (info.min, info.max):  # Engines saturate only to the dtype.
