@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import json
 import math
 import operator
 import re
@@ -12,6 +13,7 @@ import torch
 from torch.fx import Node
 
 from qfx.errors import Error
+from qfx.io import limits
 from qfx.ir.edit import schema_of
 from qfx.ir.signature import Input, Signature
 from qfx.ir.spec import Spec
@@ -92,6 +94,7 @@ def encode(item: Any, nodes: Mapping[Node, int]) -> Any:
     if isinstance(item, Node):
         return {"node": nodes[item]}
     if isinstance(item, list):
+        limits.check(len(item), limits.MAX_ITEMS, "items in a list")
         return [encode(part, nodes) for part in item]
     if isinstance(item, tuple):
         return {"tuple": encode(list(item), nodes)}
@@ -116,9 +119,18 @@ def encode(item: Any, nodes: Mapping[Node, int]) -> Any:
     )
 
 
-def decode(data: Any, nodes: Sequence[Node]) -> Any:
+def parse(text: str | bytearray) -> Any:
+    try:
+        return json.loads(text)
+    except RecursionError:
+        raise limits.PastLimit(f"{limits.MAX_DEPTH} levels of nesting") from None
+
+
+def decode(data: Any, nodes: Sequence[Node], depth: int = 0) -> Any:
+    limits.check(depth := depth + 1, limits.MAX_DEPTH, "levels of nesting")
     if isinstance(data, list):
-        return [decode(part, nodes) for part in data]
+        limits.check(len(data), limits.MAX_ITEMS, "items in a list")
+        return [decode(part, nodes, depth) for part in data]
     if not isinstance(data, dict):
         return data
     [(tag, contents)] = data.items()
@@ -128,16 +140,16 @@ def decode(data: Any, nodes: Sequence[Node]) -> Any:
         case "node":
             return nodes[contents]
         case "tuple":
-            return tuple(decode(contents, nodes))
+            return tuple(decode(contents, nodes, depth))
         case "set":
             return frozenset(contents)
         case "dict":
-            return dict(decode(contents, nodes))
+            return dict(decode(contents, nodes, depth))
         case "torch":
             return _ENUMS[contents]
         case "device":
             return torch.device("cpu")
-    fields = {name: decode(value, nodes) for name, value in contents.items()}
+    fields = {name: decode(value, nodes, depth) for name, value in contents.items()}
     if tag == "Tree" and fields["kind"] != "constant":
         fields["value"] = _STANDARD.get(fields["value"])
     return _CLASSES[tag](**fields)

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import inspect
 import keyword
+import math
 import re
 from pathlib import Path
 from typing import Any
@@ -12,12 +13,18 @@ import numpy as np
 import onnx
 import torch
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.overrides import TorchFunctionMode
 
 from qfx.errors import Error, summary
+from qfx.io import limits
 from qfx.io.atomic import PathLike
 from qfx.io.onnx_file import read_attributes, read_model, read_tensor
 from qfx.io.onnx_ops import ARITHMETIC, OPS, SIZE_OPS, Numbers, dtype_of
 from qfx.ir.edit import store
+
+MAX_COMPUTED = 1 << 28
+"""How many elements importing computes, in folded constants or in one tensor of a trial run."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +50,8 @@ class Op(nn.Module):
             result = (SIZE_OPS if self.on_sizes else OPS)[self.op](*operands, **self.attributes)
         except NotImplementedError as error:
             raise _lacks(self, str(error)) from error
+        if self.on_sizes:
+            limits.check_sizes(np.ravel(result))
         return np.array(result, dtype=object) if self.on_sizes else result
 
 
@@ -72,6 +81,7 @@ class OnnxModel(nn.Module):
         self._weights: dict[str, str] = {}
         self._traced_batch: int | None = None
         constants = {x.name: read_tensor(x, path) for x in graph.initializer}
+        self._foldable = MAX_COMPUTED + 4 * sum(x.numel() for x in constants.values())
         for x in graph.input:
             if x.name not in constants:
                 self.inputs[_identifier(x.name, self.inputs)] = _declared(x)
@@ -94,7 +104,13 @@ class OnnxModel(nn.Module):
         operands: list[Any] = [constants.get(name) for name in op.inputs]
         for i in _number_positions(op.op):
             if i < len(operands) and operands[i] is not None:
+                limits.check(operands[i].numel(), limits.MAX_ITEMS, "items in a list")
                 operands[i] = operands[i].reshape(-1).tolist()
+        if op.op not in ("Constant", "Shape", "Identity"):
+            with FakeTensorMode(allow_non_fake_inputs=True):
+                self._foldable -= sum(x.numel() for x in _named(op, op(*operands)).values())
+            if self._foldable < 0:
+                raise limits.PastLimit(f"{MAX_COMPUTED:,} elements of computed constants")
         results = _named(op, op(*operands))
         return {k: torch.as_tensor(v.astype(np.int64)) if op.op == "Shape" else v
                 for k, v in results.items()}  # fmt: skip
@@ -118,6 +134,7 @@ class OnnxModel(nn.Module):
         for op in map(self._op, self._order):
             for i, name in enumerate(op.inputs):
                 if name in constants and _takes_numbers(op, i, constants[name].ndim):
+                    limits.check(constants[name].numel(), limits.MAX_ITEMS, "items in a list")
                     self._numbers[name] = constants[name].numpy().astype(object)
                 else:
                     tensors[name] = None
@@ -173,6 +190,8 @@ class OnnxModel(nn.Module):
         firsts = {x.shape[0] if x.shape else None for x in declared.values()}
         if len(firsts) != 1 or not (size := firsts.pop()):
             return
+        if sum(math.prod(n or 64 for n in x.shape) for x in declared.values()) > MAX_COMPUTED:
+            return
         generator = torch.Generator().manual_seed(0)
         first, second = ([_sample(x, generator) for x in declared.values()] for _ in range(2))
         self._traced_batch = size
@@ -180,6 +199,8 @@ class OnnxModel(nn.Module):
             name: dataclasses.replace(x, shape=(None, *x.shape[1:])) for name, x in declared.items()
         }
         try:
+            with FakeTensorMode(allow_non_fake_inputs=True), _Bounded():
+                self(*first)
             with torch.no_grad():
                 both = map(torch.cat, zip(first, second, strict=True))
                 results = [self(*first), self(*second), self(*both)]
@@ -191,20 +212,34 @@ class OnnxModel(nn.Module):
             self.inputs, self._traced_batch = declared, None
 
 
+class _Bounded(TorchFunctionMode):
+    """Stops a run without data at the first tensor that is too large for a trial with data."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, Tensor):
+            limits.check_shape(result.shape)
+            if result.numel() > MAX_COMPUTED:
+                raise ValueError("too large to try")
+        return result
+
+
 def import_onnx(path: PathLike) -> OnnxModel:
     """A float ONNX file as a module. Its submodules have the names of the file's nodes."""
-    graph = read_model(Path(path)).graph
 
     def forward(self: OnnxModel, *args: Any, **kwargs: Any) -> Any:
         return self.run(*args, **kwargs)
 
     try:
+        graph = read_model(Path(path)).graph
         # A class of its own, so that `forward` can show this file's inputs as its parameters.
         model = type("OnnxModel", (OnnxModel,), {"forward": forward})(graph, Path(path))
         kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
         parameters = [inspect.Parameter(name, kind) for name in ("self", *model.inputs)]
         forward.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         model._take_any_batch()
+    except limits.PastLimit as error:
+        raise Error(f"{path} is {error}. If it is a real model, quantize it in parts.") from None
     except (RuntimeError, LookupError, TypeError, ValueError) as error:
         raise Error(
             f"{path} cannot be imported ({summary(error)}). Check it with `onnx.checker`."
@@ -248,6 +283,7 @@ def _identifier(name: str, taken: Any) -> str:
 def _declared(x: onnx.ValueInfoProto) -> OnnxInput:
     kind = x.type.tensor_type
     shape = tuple(size.dim_value if size.dim_value > 0 else None for size in kind.shape.dim)
+    limits.check_shape([size or 1 for size in shape])
     return OnnxInput(x.name, shape, dtype_of(kind.elem_type))
 
 

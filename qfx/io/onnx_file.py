@@ -1,6 +1,7 @@
 """Reading a float ONNX file, and refusing early what cannot be imported."""
 
 import collections
+import functools
 import math
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from google.protobuf.message import DecodeError
 from onnx import helper, numpy_helper
 
 from qfx.errors import Error, summary
+from qfx.io import limits
 from qfx.io.onnx_ops import OPS
 
 FIRST_OPSET = 13
@@ -45,6 +47,7 @@ def read_model(path: Path) -> onnx.ModelProto:
             f"{path} has opset {opset}, and qfx reads {FIRST_OPSET} and later. Export it again, "
             f"or convert it with `onnx.version_converter.convert_version(model, {FIRST_OPSET})`."
         )
+    _check_counts(model)
     model = onnx.inliner.inline_local_functions(model) if model.functions else model
     _check_ops(model.graph, path)
     if sum(map(_bytes, model.graph.initializer)) > MAX_WEIGHT_BYTES:
@@ -53,6 +56,33 @@ def read_model(path: Path) -> onnx.ModelProto:
             "Quantize the model in parts."
         )
     return model
+
+
+def _check_counts(model: onnx.ModelProto) -> None:
+    """Functions that call each other twice make a graph of any size from a few bytes."""
+    bodies = {(f.domain, f.name, f.overload): f.node for f in model.functions}
+
+    @functools.cache
+    def inlined(key: tuple[str, str, str], depth: int) -> int:
+        limits.check(depth, limits.MAX_DEPTH // 4, "levels of functions")
+        return count(bodies[key], depth + 1)
+
+    def count(nodes: Any, depth: int) -> int:
+        limits.check(total := len(nodes), limits.MAX_NODES, "nodes and results")
+        for node in nodes:
+            limits.check(
+                max(len(node.input), len(node.output)), limits.MAX_ITEMS, "items in a list"
+            )
+            key = (node.domain, node.op_type, node.overload)
+            total += inlined(key, depth) if key in bodies else len(node.output[1:])
+            total += sum(count(a.g.node, depth + 1) for a in node.attribute if a.HasField("g"))
+            limits.check(total, limits.MAX_NODES, "nodes and results")
+        return total
+
+    graph = model.graph
+    count(graph.node, 0)
+    limits.check(len(graph.input) + len(graph.initializer), limits.MAX_NODES, "nodes and results")
+    limits.check(len(graph.output), limits.MAX_ITEMS, "items in a list")
 
 
 def _check_ops(graph: onnx.GraphProto, path: Path) -> None:

@@ -5,6 +5,7 @@ annotated `Numbers` must be known without the data, and arrives as a list.
 """
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable
@@ -215,7 +216,7 @@ def split(
     if not sizes:
         each = (x.shape[axis] + num_outputs - 1) // num_outputs
         sizes = Numbers([each] * (num_outputs - 1) + [x.shape[axis] - each * (num_outputs - 1)])
-    bounds = [sum(sizes[:i]) for i in range(len(sizes) + 1)]
+    bounds = [0, *itertools.accumulate(sizes)]
     return tuple(torch.ops.aten.slice(x, axis, *bounds[i : i + 2]) for i in range(len(sizes)))
 
 

@@ -5,7 +5,7 @@ the graph's JSON and the raw weights instead, under the rules of a `.qfx` file: 
 and no name from the file in the generated code.
 """
 
-import json
+import functools
 import operator
 import zipfile
 from pathlib import Path
@@ -17,8 +17,7 @@ from torch._export.serde import serialize
 from torch.fx import Graph, Node
 
 from qfx.errors import Error, summary
-from qfx.io import codec
-from qfx.io.saved import LIMITS, MAX_FILE_BYTES, MAX_HEADER_BYTES
+from qfx.io import codec, limits
 from qfx.ir.edit import parameter_names, store
 from qfx.ir.module import Module
 from qfx.ir.signature import Input, Signature, SignatureCodeGen
@@ -39,9 +38,11 @@ def read_pt2(path: Path) -> Module:
             members = {info.filename.partition("/")[2]: info for info in archive.infolist()}
             texts = [info.file_size for name, info in members.items() if name.endswith(".json")]
             total = sum(info.file_size for info in members.values())
-            if total > MAX_FILE_BYTES or max(texts, default=0) > MAX_HEADER_BYTES:
-                raise ValueError(f"it is past the limits of a model file ({LIMITS})")
+            if total > limits.MAX_FILE_BYTES or max(texts, default=0) > limits.MAX_HEADER_BYTES:
+                raise limits.PastLimit(limits.BYTES)
             return _Reader(archive, members).module
+    except limits.PastLimit as error:
+        raise Error(f"{path} is {error}. If it is a real model, export it in parts.") from None
     except Exception as error:  # Whatever a damaged archive trips over, it is the file's fault.
         reason = error if isinstance(error, Error | ValueError) else summary(error)
         raise Error(
@@ -52,11 +53,15 @@ def read_pt2(path: Path) -> Module:
 
 class _Reader:
     def __init__(self, archive: zipfile.ZipFile, members: dict[str, zipfile.ZipInfo]) -> None:
-        self.read = lambda name: archive.read(members[name])
+        # Any number of tensors may be views of one member.
+        self.read = functools.cache(lambda name: bytearray(archive.read(members[name])))
         self.module = Module(nn.Module(), Graph())
         self.graph, self.nodes = self.module.graph, dict[str, Node]()
-        program = json.loads(self.read("models/model.json"))["graph_module"]
+        program = codec.parse(self.read("models/model.json"))["graph_module"]
         body, specs = program["graph"], program["signature"]
+        count = sum(max(len(x["outputs"]), 1) for x in body["nodes"]) + len(specs["input_specs"])
+        limits.check(count, limits.MAX_NODES, "nodes and results")
+        limits.check(len(body["outputs"]), limits.MAX_ITEMS, "items in a list")
         inputs = self._inputs(specs["input_specs"], body["tensor_values"])
         for entry in body["nodes"]:
             self._call(entry)
@@ -70,13 +75,13 @@ class _Reader:
         signature = Signature(names, {}, dict.fromkeys(names, leaf), inputs, (), result)
         self.graph.set_codegen(SignatureCodeGen(signature))
         self.module.recompile()
-        self.module.infer_shapes()
+        limits.infer_shapes(self.module)
 
     def _inputs(self, specs: list[Any], values: dict[str, Any]) -> tuple[Input, ...]:
         payloads = {
             name: (folder, payload)
             for folder in ("weights", "constants")
-            for config in [json.loads(self.read(f"data/{folder}/model_{folder}_config.json"))]
+            for config in [codec.parse(self.read(f"data/{folder}/model_{folder}_config.json"))]
             for name, payload in config["config"].items()
         }
         inputs: list[Input] = []
@@ -103,13 +108,15 @@ class _Reader:
         dtype, sizes = _ENUMS["as_scalar_type"][meta["dtype"]], _numbers(meta["sizes"])
         if 0 in sizes:
             return torch.empty(sizes, dtype=dtype)
-        flat = torch.frombuffer(bytearray(data), dtype=dtype)
+        flat = torch.frombuffer(data, dtype=dtype)
         return flat.as_strided(sizes, _numbers(meta["strides"]), meta["storage_offset"]["as_int"])
 
     def _call(self, entry: dict[str, Any]) -> None:
         op = codec.op_named(entry["target"].removeprefix("torch.ops."), in_place=True)
         node = self.graph.call_function(op)
         known = {name: name for name in parameter_names(node)}
+        if len(entry["inputs"]) > max(len(known), 3):
+            raise ValueError(f"it gives {op} too many arguments")
         for given in entry["inputs"]:
             value = self._argument(given["arg"])
             if given.get("kind") == 2:
@@ -123,6 +130,8 @@ class _Reader:
         results = [next(iter(result.items())) for result in entry["outputs"]]
         several = len(results) > 1 or (results and results[0][0] == "as_tensors")
         parts = results[0][1] if several and len(results) == 1 else [r for _, r in results]
+        limits.check(len(parts), limits.MAX_ITEMS, "results of one op")
+        limits.check(len(self.nodes) + len(parts), limits.MAX_NODES, "nodes and results")
         for index, part in enumerate(parts):
             if isinstance(part, dict):
                 made = (
@@ -132,6 +141,8 @@ class _Reader:
 
     def _argument(self, tagged: dict[str, Any]) -> Any:
         [(tag, value)] = tagged.items()
+        if isinstance(value, list):
+            limits.check(len(value), limits.MAX_ITEMS, "items in a list")
         match tag:
             case "as_none":
                 return None

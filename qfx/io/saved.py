@@ -4,7 +4,6 @@ Loading builds the graph from data. Ops come from a fixed set, and every name th
 generated Python code is made here, never read from the file. `docs/files.md` has the format.
 """
 
-import hashlib
 import json
 from pathlib import Path
 from typing import Any
@@ -16,8 +15,9 @@ from torch import nn
 from torch.fx import Graph, Node
 
 from qfx.errors import Error, summary
-from qfx.io import codec
+from qfx.io import checksum, codec, limits
 from qfx.io.atomic import PathLike, replacing
+from qfx.io.limits import MAX_FILE_BYTES, MAX_HEADER_BYTES, PastLimit
 from qfx.ir import qdq
 from qfx.ir.annotations import note, set_note
 from qfx.ir.edit import attribute, nodes_in, parameter_names, store
@@ -27,13 +27,25 @@ from qfx.ir.signature import Signature, SignatureCodeGen
 from qfx.ir.verify import verify
 from qfx.targets import NOTES, TARGET
 
-VERSION = 1
-MAX_FILE_BYTES = 16 << 30
-MAX_HEADER_BYTES = 64 << 20
-LIMITS = f"{MAX_FILE_BYTES >> 30} GiB in all, {MAX_HEADER_BYTES >> 20} MiB of graph"
+VERSION = 2
 
 
 def save(graph: Module, path: PathLike) -> None:
+    try:
+        metadata, tensors = _take_apart(graph)
+    except PastLimit as error:
+        raise Error(f"This graph is {error}. Save it in parts.") from None
+    with replacing(path) as draft:
+        try:
+            safetensors.torch.save_file(tensors, draft, metadata)
+        except safetensors.SafetensorError as error:
+            raise OSError(str(error)) from error
+        checksum.seal(draft)
+
+
+def _take_apart(graph: Module) -> tuple[dict[str, str], dict[str, torch.Tensor]]:
+    limits.check_values(graph)
+    limits.check_conditions(graph.signature.conditions)
     index = {node: i for i, node in enumerate(graph.graph.nodes)}
     tensors: dict[str, torch.Tensor] = {}
     keys: dict[Any, str] = {}
@@ -61,33 +73,36 @@ def save(graph: Module, path: PathLike) -> None:
         *(graph.meta.get(key, {}) for key in (MODULES, NOTES)),
     ]
     text = json.dumps({"nodes": entries, "facts": codec.encode(facts, {})}, separators=(",", ":"))
-    metadata = {"qfx.version": str(VERSION), "qfx.graph": text, "qfx.sha256": _sum(text, tensors)}
+    metadata = {"qfx.version": str(VERSION), "qfx.graph": text, checksum.KEY: checksum.BLANK}
     size = sum(tensor.nbytes for tensor in tensors.values())
     if len(json.dumps(metadata)) + 200 * len(tensors) > MAX_HEADER_BYTES or size > MAX_FILE_BYTES:
-        raise Error(f"This graph is past the limits of a .qfx file ({LIMITS}). Save it in parts.")
-    with replacing(path) as draft:
-        try:
-            safetensors.torch.save_file(tensors, draft, metadata)
-        except safetensors.SafetensorError as error:
-            raise OSError(str(error)) from error
+        raise PastLimit(limits.BYTES)
+    return metadata, tensors
 
 
 def load(path: PathLike) -> Module:
-    metadata, tensors = _read(Path(path))
     try:
-        if metadata["qfx.sha256"] != _sum(metadata["qfx.graph"], tensors):
-            raise ValueError("its checksum does not match its contents")
-        return _build(json.loads(metadata["qfx.graph"]), tensors)
+        metadata, tensors = _read(Path(path))
+        return _open(Path(path), metadata, tensors)
+    except PastLimit as error:
+        raise Error(f"{path} is {error}. If it is a real model, save it in parts.") from None
+
+
+def _open(path: Path, metadata: dict[str, str], tensors: dict[str, torch.Tensor]) -> Module:
+    try:
+        if first := metadata["qfx.version"] == "1":
+            checksum.check_version_1(metadata, tensors)
+        else:
+            checksum.check(path)
+        module = _build(codec.parse(metadata["qfx.graph"]), tensors)
+        if first:
+            checksum.check_version_1_operands(module)
+        return module
+    except PastLimit:
+        raise
     except Exception as error:  # Whatever a damaged graph trips over, it is the file's fault.
         reason = error if isinstance(error, Error | ValueError) else summary(error)
         raise Error(f"{path} is damaged: {reason}. Copy it or save it again.") from error
-
-
-def _sum(text: str, tensors: dict[str, torch.Tensor]) -> str:
-    digest = hashlib.sha256(text.encode())
-    for key in sorted(tensors):
-        digest.update(tensors[key].reshape(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()
 
 
 def _read(path: Path) -> tuple[dict[str, str], dict[str, torch.Tensor]]:
@@ -101,26 +116,29 @@ def _read(path: Path) -> tuple[dict[str, str], dict[str, torch.Tensor]]:
             raise foreign
         header = int.from_bytes(start[:8], "little")
         if header > MAX_HEADER_BYTES or path.stat().st_size > MAX_FILE_BYTES + header + 8:
-            raise Error(f"{path} is past the limits of a .qfx file ({LIMITS}).")
+            raise PastLimit(limits.BYTES)
         with safetensors.safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
             version = metadata.get("qfx.version", "")
-            if not version.isdecimal():
+            if not version.isdecimal() or len(version) > 9:
                 raise foreign
             if int(version) > VERSION:
                 raise Error(
                     f"{path} has format version {version}, newer than this qfx's {VERSION}. "
                     "Upgrade qfx."
                 )
+            keys = file.offset_keys()
+            limits.check(len(keys), limits.MAX_NODES, "nodes and results")
             # Cloning lets go of the mapped file, which may be overwritten later.
-            return metadata, {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
-    except safetensors.SafetensorError as error:
+            return metadata, {key: file.get_tensor(key).clone() for key in keys}
+    except (safetensors.SafetensorError, RuntimeError, ValueError, TypeError) as error:
         raise Error(f"{path} is truncated or damaged ({error}). Copy or save it again.") from error
     except OSError as error:
         raise Error(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
 
 
 def _build(document: dict[str, Any], tensors: dict[str, torch.Tensor]) -> Module:
+    limits.check(len(document["nodes"]), limits.MAX_NODES, "nodes and results")
     module = Module(nn.Module(), Graph())
     graph, nodes, targets = module.graph, list[Node](), dict[str, str]()
     for entry in document["nodes"]:
@@ -145,12 +163,13 @@ def _build(document: dict[str, Any], tensors: dict[str, torch.Tensor]) -> Module
     signature, target, modules, notes = codec.decode(document["facts"], [])
     if not isinstance(signature, Signature):
         raise ValueError("it has no signature")
+    limits.check_conditions(signature.conditions)
     module.meta = {MODULES: modules, NOTES: notes} | ({TARGET: target} if target else {})
     _keep_scales_in_float32(module)
     graph.set_codegen(SignatureCodeGen(signature))
     graph.lint()
     module.recompile()
-    module.infer_shapes(device=device_of(module))
+    limits.infer_shapes(module, device_of(module))
     verify(module)
     return module.eval()
 

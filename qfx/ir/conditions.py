@@ -8,13 +8,24 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from qfx.errors import Error
+
 Condition = Any
+
+
+def _power(base: float, exponent: float) -> float:
+    if abs(base) > 1 and exponent * math.log2(abs(base)) > 128:
+        raise Error(
+            "A condition on the inputs' sizes has a power past 2^128. Capture the model anew."
+        )
+    return base**exponent
+
 
 # By the names of the classes that SymPy and PyTorch use for them.
 _OPERATIONS: dict[str, Callable[..., Any]] = {
     "Add": lambda *terms: sum(terms),
     "Mul": lambda *factors: math.prod(factors),
-    "Pow": lambda base, exponent: base ** min(exponent, 64),
+    "Pow": _power,
     "Max": max,
     "Min": min,
     "FloorDiv": operator.floordiv,

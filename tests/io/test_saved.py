@@ -1,11 +1,15 @@
 import collections
+import contextlib
+import functools
 import json
 import os
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import onnx
+import onnx.parser
 import onnxruntime
 import pytest
 import safetensors
@@ -14,7 +18,8 @@ import torch
 from torch import nn
 
 import qfx
-from qfx.io import saved
+from qfx.io import checksum, saved
+from qfx.io.pt2 import read_pt2
 from tests.converters import harness
 from tests.models import Function, images, residual, sqnr
 
@@ -34,15 +39,16 @@ def file(graph, tmp_path):
     return tmp_path / "model.qfx"
 
 
-def rewrite(path, change, version="1"):
+def rewrite(path, change, version="2"):
     """Edit a file's graph, and give it a right checksum."""
     with safetensors.safe_open(path, "pt") as file:
         document = json.loads(file.metadata()["qfx.graph"])
     tensors = safetensors.torch.load(path.read_bytes())
     change(document)
     text = json.dumps(document)
-    metadata = {"qfx.version": version, "qfx.graph": text, "qfx.sha256": saved._sum(text, tensors)}
+    metadata = {"qfx.version": version, "qfx.graph": text, checksum.KEY: checksum.BLANK}
     safetensors.torch.save_file(tensors, path, metadata)
+    checksum.seal(path)
 
 
 def first_call(document):
@@ -155,17 +161,138 @@ def test_names_in_a_file_never_reach_the_code(file):
         qfx.load(file)
 
 
-def test_a_failed_write_leaves_the_old_file_and_no_other(graph, file):
-    resource = pytest.importorskip("resource")
-    before, limits = file.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
-    try:
-        with pytest.raises(qfx.Error, match="Cannot write"):
-            qfx.save(graph, file)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert file.read_bytes() == before
-    assert list(file.parent.iterdir()) == [file]
+def test_a_change_to_any_byte_is_noticed(tmp_path):
+    qfx.save(qfx.quantize(nn.Linear(2, 3), torch.randn(4, 2)), path := tmp_path / "a.qfx")
+    data = path.read_bytes()
+    flipped = (data[:i] + bytes([data[i] ^ 1]) + data[i + 1 :] for i in range(len(data)))
+    edits = [(b'"F32"', b'"I32"'), (b"[3,2]", b"[2,3]"), (b'version":"2"', b'version":"1"')]
+    for changed in (*flipped, *(data.replace(old, new, 1) for old, new in edits), data + b" "):
+        path.write_bytes(changed)
+        with pytest.raises(qfx.Error):
+            qfx.load(path)
+
+
+def test_a_changed_dtype_shape_name_or_offset_in_a_version_1_header_is_noticed(tmp_path):
+    data = (FORMATS / "v1.qfx").read_bytes()
+    end = 8 + int.from_bytes(data[:8], "little")
+    header = json.loads(data[8:end])
+    others = {"F32": "I32", "I32": "F32", "I64": "F64", "F64": "I64", "I8": "U8"}
+
+    def opens(header):
+        text = json.dumps(header).encode()
+        (tmp_path / "a.qfx").write_bytes(len(text).to_bytes(8, "little") + text + data[end:])
+        with contextlib.suppress(qfx.Error):
+            return qfx.load(tmp_path / "a.qfx")
+
+    assert opens(header)
+    tensors = {key: entry for key, entry in header.items() if key != "__metadata__"}
+    for key, entry in tensors.items():
+        assert not opens(header | {key: entry | {"dtype": others[entry["dtype"]]}}), key
+        assert not opens(header | {key: entry | {"shape": [*entry["shape"], 1]}}), key
+        assert not opens({f"{k}0" if k == key else k: v for k, v in header.items()}), key
+    assert not opens(header | {"0": header["1"], "1": header["0"]})
+
+
+def call(op, *args):
+    arguments = [list(args), {"dict": []}]
+    return {
+        "kind": "call_function",
+        "op": op,
+        "modules": [],
+        "float_reason": None,
+        "args": arguments,
+    }
+
+
+def nested(depth, inner, wrap):
+    return functools.reduce(lambda item, _: wrap(item), range(depth), inner)
+
+
+MANY, LAST = 10**7, {"node": -1}
+LONG = call("aten.zeros.default", [MANY])
+
+
+@pytest.mark.parametrize(
+    "calls",
+    [
+        [LONG, call("aten.unbind.int", LAST)],
+        [LONG, call("aten.split.Tensor", LAST, 1)],
+        [LONG, call("aten.split_copy.Tensor", LAST, 2, -1)],
+        [LONG, call("aten.chunk.default", LAST, MANY)],
+        [LONG, call("aten.diff.default", LAST, MANY - 1)],
+        [call("aten.zeros.default", [1]), call("aten.tensor_split.sections", LAST, MANY)],
+        [call("aten.zeros.default", [MANY, 0]), call("aten.unbind_copy.int", LAST)],
+        [call("aten.zeros.default", [MANY, MANY])],
+        [call("aten.zeros.default", [1] * 100)],
+        [call("aten.zeros.default", [1] * 10**5)],
+        [call("aten.zeros.default", nested(300, [1], lambda x: [x]))],
+        [call("operator.add", 1, 2), *[call("operator.mul", LAST, LAST)] * 60],
+        [call("aten.sym_size.int", {"node": 0}, 0), *[call("operator.pow", LAST, 64)] * 9],
+        [{}] * 300_000,
+    ],
+)
+def test_a_graph_that_asks_for_too_much_is_refused(file, calls):
+    def add(document):
+        document["nodes"][-1:-1] = calls
+
+    rewrite(file, add)
+    with pytest.raises(qfx.Error, match="is past the limits"):
+        qfx.load(file)
+
+
+def test_conditions_that_would_take_for_ever_are_refused(file):
+    def assume(condition):
+        rewrite(file, lambda d: d["facts"][0]["Signature"].update(conditions=[condition]))
+
+    assume(["Add", *[1] * 20_000])
+    with pytest.raises(qfx.Error, match="past the limits"):
+        qfx.load(file)
+    assume(nested(12, ["size", 0, 0], lambda x: ["Pow", x, 64]))
+    with pytest.raises(qfx.Error, match="power past"):
+        qfx.load(file)(images(1)[0])
+
+
+def test_an_exported_program_is_held_to_the_same_limits(tmp_path):
+    program = torch.export.export(Function(lambda x: x.tensor_split(7)[0]), (torch.ones(3),))
+    torch.export.save(program, tmp_path / "a.pt2")
+    assert read_pt2(tmp_path / "a.pt2")(torch.ones(3)).shape == (1,)
+    with (
+        zipfile.ZipFile(tmp_path / "a.pt2") as old,
+        zipfile.ZipFile(tmp_path / "b.pt2", "w") as new,
+    ):
+        for name in old.namelist():
+            new.writestr(name, old.read(name).replace(b'"as_int": 7', b'"as_int": 10000000'))
+    with pytest.raises(qfx.Error, match="past the limits"):
+        read_pt2(tmp_path / "b.pt2")
+
+
+def doubling(levels):
+    calls = [
+        f"m.f{i} (x) => (y) {{ t = m.f{i + 1}(x)\n y = m.f{i + 1}(t) }}" for i in range(levels)
+    ]
+    bodies = [*calls, f"m.f{levels} (x) => (y) {{ y = Relu(x) }}"]
+    return "".join(f'<domain: "m", opset_import: ["": 18, "m": 1]> {f[2:]}' for f in bodies)
+
+
+@pytest.mark.parametrize(
+    ("shape", "body", "functions"),
+    [
+        ("1", "y = m.f0(x)", doubling(30)),
+        ("10000000, 10000000", "y = Relu(x)", ""),
+        ("1", "r = Range(zero, huge, one)\n y = Add(x, r)", ""),
+        ("1", "c = ConstantOfShape(sizes)\n y = Add(x, c)", ""),
+        ("1", "e = Expand(x, sizes)\n y = Relu(e)", ""),
+    ],
+    ids=["functions", "input", "range", "fill", "expand"],
+)
+def test_an_onnx_file_is_held_to_the_same_limits(shape, body, functions, tmp_path):
+    constants = "int64 zero = {0}, int64 one = {1}, int64 huge = {3000000000}"
+    constants += ", int64[2] sizes = {10000000, 10000000}"
+    text = f"""<ir_version: 9, opset_import: ["": 18, "m": 1]>
+        g (float[{shape}] x) => (float[N] y) <{constants}> {{ {body} }} {functions}"""
+    onnx.save(onnx.parser.parse_model(text), tmp_path / "a.onnx")
+    with pytest.raises(qfx.Error, match="past the limits"):
+        qfx.capture(tmp_path / "a.onnx", torch.ones(1))
 
 
 def test_an_exported_onnx_file_is_valid_and_takes_any_batch_size(graph, tmp_path):
