@@ -85,6 +85,15 @@ def _finite(item: Any) -> Any:
     return None if isinstance(item, float) and not math.isfinite(item) else item
 
 
+def _show(text: str) -> None:
+    try:
+        print(text, flush=True)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            sys.stdout.close()  # Or Python would try again on exit, and fail with a traceback.
+        raise Error(f"Cannot print the result: {error.strerror}. Send it elsewhere.") from error
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(argv)
     try:
@@ -94,11 +103,11 @@ def main(argv: Sequence[str] | None = None) -> int:
             from qfx.cli import commands
 
             facts, text = getattr(commands, options.command)(options)
-    except Error as error:
+        _show(json.dumps(_finite(facts), indent=2) if options.json else text)
+    except (Error, OSError) as error:
         print(f"qfx: error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("qfx: interrupted", file=sys.stderr)
         return 130
-    print(json.dumps(_finite(facts), indent=2) if options.json else text)
     return 0

@@ -1,6 +1,7 @@
 """Writing a file whole or not at all."""
 
 import contextlib
+import errno
 import os
 import secrets
 from collections.abc import Iterator
@@ -8,6 +9,7 @@ from pathlib import Path
 
 from qfx.errors import Error
 
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 PathLike = str | os.PathLike[str]
 
 
@@ -35,8 +37,11 @@ def replacing(path: PathLike) -> Iterator[Path]:
         draft.chmod(mode)
         draft.replace(final)
     except OSError as error:
+        # Some libraries pass on only the text of the error.
+        full = any(os.strerror(code) in str(error) for code in _NO_ROOM)
+        remedy = "Free some space there" if full else "Check its folder"
         reason = error.strerror or error
-        raise Error(f"Cannot write {path}: {reason}. Check its folder, or use another.") from error
+        raise Error(f"Cannot write {path}: {reason}. {remedy}, or use another folder.") from error
     finally:
         with contextlib.suppress(OSError):
             draft.unlink()

@@ -1,24 +1,25 @@
 """From whatever a user has as data to the arguments of a model."""
 
+import collections
 import contextlib
 import copy
 import dataclasses
 import inspect
+import itertools
 import os
-import pickle
-import tempfile
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
 from qfx.errors import Error, summary
+from qfx.io.snapshot import Snapshot
+from qfx.io.spool import NoRoom, Spool, Unpicklable
 from qfx.ir.module import device_of
 from qfx.ir.signature import Signature
-from qfx.ir.tree import tensors_in
+from qfx.ir.tree import Tree, tensors_in
 
 Inputs = Callable[[Any], Any]
 """A function from one batch to a tensor, a tuple of arguments or a dict of keywords."""
@@ -37,7 +38,12 @@ class Call:
     kwargs: dict[str, Any]
 
     def __call__(self, model: Callable[..., Any]) -> Any:
-        return model(*self.args, **self.kwargs)
+        """Call a model. The containers and objects in the arguments stay as they were."""
+        if all(isinstance(x, torch.Tensor) for x in (*self.args, *self.kwargs.values())):
+            return model(*self.args, **self.kwargs)
+        own = self.map(lambda x: x)
+        with Snapshot({"args": self.args, "kwargs": self.kwargs}):
+            return model(*own.args, **own.kwargs)
 
     def outputs(self, model: Callable[..., Any]) -> list[torch.Tensor]:
         """The tensors that a model returns. It gets copies, which it may write to."""
@@ -166,16 +172,22 @@ def _map(item: Any, convert: Callable[[torch.Tensor], torch.Tensor]) -> Any:
     if isinstance(item, torch.Tensor):
         return convert(item)
     if isinstance(item, Mapping):
-        return {key: _map(value, convert) for key, value in item.items()}
+        counts = type(item) in (collections.defaultdict, collections.Counter)
+        fields: Any = copy.copy(item) if counts else {}
+        dict.update(fields, {key: _map(value, convert) for key, value in item.items()})
+        return fields
     if isinstance(item, tuple | list):
         parts = [_map(part, convert) for part in item]
         return type(item)(*parts) if hasattr(item, "_fields") else type(item)(parts)
-    return item
+    leaves: list[tuple[str, Any]] = []
+    tree = Tree.of(item, type(item).__name__, leaves)
+    return tree.build(convert(x) if isinstance(x, torch.Tensor) else x for _, x in leaves)
 
 
 @contextlib.contextmanager
 def blaming(batch: str, *unchanged: type[Error]) -> Iterator[None]:
     """Name the batch in whatever running a model on it raises, apart from `unchanged` errors."""
+    unchanged = (NoRoom, *unchanged)
     try:
         yield
     except unchanged:
@@ -217,8 +229,7 @@ class Batches:
             )
         self._source, self._inputs, self._purpose = source, inputs, purpose
         self._parameters, self._device = Parameters.of(model), device_of(model)
-        self._spool: IO[bytes] | None = None
-        self._offsets: list[int] = []
+        self._spool, self._offsets = Spool(), list[int]()
         self.look_ahead = isinstance(source, list | tuple)
 
     @staticmethod
@@ -238,7 +249,7 @@ class Batches:
 
     def like(self, calls: Iterable[Call]) -> "Batches":
         other = copy.copy(self)
-        other._source, other._spool, other._offsets = calls, None, []
+        other._source, other._spool, other._offsets = calls, Spool(), []
         other.look_ahead = isinstance(calls, list)
         return other
 
@@ -271,15 +282,19 @@ class Batches:
         return to_call(batch, self._parameters, self._inputs)
 
     def _spooled(self) -> Iterator[Call]:
-        if self._spool is None:
-            self._spool = tempfile.TemporaryFile(prefix="qfx-")  # noqa: SIM115
-            weakref.finalize(self, self._spool.close)
-        for offset in self._offsets:
-            self._spool.seek(offset)
-            yield pickle.load(self._spool)  # Only what this object wrote, to an unnamed file.
-        for batch in self._source:
+        for index in itertools.count():
+            if index < len(self._offsets):
+                yield self._spool.read(self._offsets[index])
+                continue
+            if not (batch := list(itertools.islice(self._source, 1))):
+                return
             # Cloning drops the rest of the storage, when the batch is a slice of a larger tensor.
-            call = self._call(batch).map(lambda x: x.to("cpu", copy=True))
-            self._offsets.append(self._spool.seek(0, os.SEEK_END))
-            pickle.dump(call, self._spool)
+            call = self._call(batch.pop()).map(lambda x: x.to("cpu", copy=True))
+            try:
+                self._offsets.append(self._spool.write(call))
+            except Unpicklable as error:
+                raise Error(
+                    f"{self._purpose.title()} batch {index} cannot be spooled to a file ({error}). "
+                    "Pass the data as a list, which stays in memory."
+                ) from error
             yield call

@@ -2,10 +2,7 @@
 
 import contextlib
 import dataclasses
-import logging
-import traceback
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,8 +10,10 @@ from torch import nn
 from torch.export import Dim, ExportedProgram
 
 from qfx.errors import Error, summary, warn
-from qfx.io import exported, tracing
+from qfx.io import autocast, exported, tracing
 from qfx.io.batches import Call, Parameters
+from qfx.io.failure import LIBRARIES, CaptureError, explain, quiet, where
+from qfx.io.snapshot import Change, Snapshot, same
 from qfx.ir import conditions
 from qfx.ir.module import Module
 from qfx.ir.mutation import remove_local_mutation
@@ -26,11 +25,19 @@ Axes = dict[tuple[int, int], Any]
 """The axes that are to take any size: from (index of the tensor, axis) to a `torch.export.Dim`."""
 
 _SIMPLE = (type(None), bool, int, float, str)
-_LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]), "<")
 
 
-class CaptureError(Error):
-    """The model runs, but `torch.export` cannot follow it."""
+@dataclasses.dataclass(frozen=True)
+class _Run:
+    """What one call of the model showed, for its `Signature`."""
+
+    result: Tree
+    state: tuple[tuple[int, int], ...]
+    autocasts: list[bool]
+
+
+class _LostWrite(Exception):
+    """The name of a part of an argument that the model changed in a way that no graph can."""
 
 
 class _Flat(nn.Module):
@@ -46,7 +53,7 @@ class _Flat(nn.Module):
         given = dict(zip(self.positional, call.args, strict=False)) | call.kwargs
         self.arguments = {name: Tree.of(item, name, leaves) for name, item in given.items()}
         # A closure, because export restores the module's attributes and rejects tensors in them.
-        tensors, results = [x for _, x in leaves], list[Tree]()
+        tensors, results = [x for _, x in leaves], list[_Run]()
         self.names = [name for name, _ in leaves]
         self.example, self.results = lambda: tensors, lambda: results
 
@@ -54,10 +61,36 @@ class _Flat(nn.Module):
         remaining = iter(tensors)
         items = [(name, tree.build(remaining)) for name, tree in self.arguments.items()]
         args = [item for _, item in items[: self.count]]
-        result = tracing.call(self.model, args, dict(items[self.count :]))
-        outputs: list[tuple[str, Any]] = []
-        self.results().append(Tree.of(result, "The model's result", outputs))
-        return [output for _, output in outputs]
+        leaves: list[tuple[str, Any]] = []
+        with Snapshot(dict(items)) as arguments:
+            result = tracing.call(self.model, args, dict(items[self.count :]))
+            tree, changes = Tree.of(result, "The model's result", leaves), arguments.changes()
+        outputs, state = [output for _, output in leaves], []
+        inputs = {id(x): i for i, x in enumerate(tensors)}
+        places = {id(x): i for i, x in enumerate(outputs)}
+        for change in changes:
+            for index, new in _replaced(change, inputs):
+                if places.setdefault(id(new), len(outputs)) == len(outputs):
+                    outputs.append(new)
+                state.append((index, places[id(new)]))
+        self.results().append(_Run(tree, tuple(state), autocast.dissolve_blocks()))
+        return outputs
+
+
+def _replaced(change: Change, inputs: dict[int, int]) -> Iterator[tuple[int, torch.Tensor]]:
+    """The inputs that other tensors took the place of. No next call would fit any other write."""
+    if list(change.before) != list(change.after):
+        raise _LostWrite(f"it adds to or removes from its argument `{change.name}`")
+    for key, old in change.before.items():
+        name, new = f"{change.name}.{key}", change.after[key]
+        if same(old, new):
+            continue
+        if id(old) in inputs and isinstance(new, torch.Tensor):
+            yield inputs[id(old)], new
+        elif isinstance(old, tuple) and type(old) is type(new):
+            yield from _replaced(Change(name, dict(enumerate(old)), dict(enumerate(new))), inputs)
+        else:
+            raise _LostWrite(f"it sets `{name}` in its argument")
 
 
 @contextlib.contextmanager
@@ -89,7 +122,15 @@ def capture(
     model: nn.Module, call: Call, axes: Axes | None = None, *, batch: bool = True
 ) -> Module:
     """Capture one call, for any size on `axes`, and for any batch size if `batch` is set."""
-    flat = _Flat(getattr(model, "_orig_mod", model), call)
+    try:
+        with autocast.only({}):
+            return _most_general(_Flat(getattr(model, "_orig_mod", model), call), axes, batch)
+    except Error as error:
+        # The message has the line that matters, and the frames of export would only bury it.
+        raise error.with_traceback(None) from None
+
+
+def _most_general(flat: _Flat, axes: Axes | None, batch: bool) -> Module:
     example = flat.example()
     first = next((x.shape[0] for x in example if x.ndim), None)
     rows = {(i, 0): Dim.AUTO for i, x in enumerate(example) if batch and x.shape[:1] == (first,)}
@@ -118,11 +159,13 @@ def _capture(flat: _Flat, axes: Axes) -> Module:
             tensors[i] = tensors[i].repeat_interleave(2, axis)
     dims = [{axis: d for (i, axis), d in axes.items() if i == at} for at in range(len(tensors))]
     program = _export(flat, tensors, dims)
-    if not remove_local_mutation(program.graph):
-        program = program.run_decompositions({})
+    run = flat.results()[-1]
     tracing.restore(program.graph)
     graph = exported.to_module(program, flat.names)
-    dynamic, assumed = exported.input_sizes(program, _LIBRARIES)
+    if any(run.autocasts):
+        with evaluating(flat), torch.random.fork_rng(devices=[]):
+            autocast.match_results(graph, flat([x.clone() for x in flat.example()]))
+    dynamic, assumed = exported.input_sizes(program, LIBRARIES)
     inputs = tuple(
         Input(name, x.dtype, tuple(a if i in free else b for i, (a, b) in enumerate(sizes)), free)
         for name, x, traced, free in zip(flat.names, flat.example(), tensors, dynamic, strict=True)
@@ -135,8 +178,19 @@ def _capture(flat: _Flat, axes: Axes) -> Module:
         assumed = tuple(dict.fromkeys([*flat.model.signature.conditions, *assumed]))
     defaults = Parameters.of(flat.model).defaults
     defaults = {name: value for name, value in defaults.items() if isinstance(value, _SIMPLE)}
-    result = flat.results()[-1]
-    signature = Signature(flat.positional, defaults, flat.arguments, inputs, assumed, result)
+    own_dtypes = bool(run.autocasts) or (
+        isinstance(flat.model, Module) and flat.model.signature.own_dtypes
+    )
+    signature = Signature(
+        flat.positional,
+        defaults,
+        flat.arguments,
+        inputs,
+        assumed,
+        run.result,
+        run.state,
+        own_dtypes,
+    )
     graph.graph.set_codegen(SignatureCodeGen(signature))
     graph.meta[MODULES] = flat.model.__dict__.get("meta", {}).get(MODULES) or classes_of(flat.model)
     graph.recompile()
@@ -145,41 +199,29 @@ def _capture(flat: _Flat, axes: Axes) -> Module:
 
 def _export(flat: _Flat, tensors: list[torch.Tensor], dims: list[Any]) -> ExportedProgram:
     try:
-        with evaluating(flat), _quiet(), tracing.Tracing():
-            return torch.export.export(flat, (tensors,), dynamic_shapes=(dims,), strict=False)
+        with quiet():
+            with evaluating(flat), tracing.Tracing():
+                program = torch.export.export(
+                    flat, (tensors,), dynamic_shapes=(dims,), strict=False
+                )
+            autocast.insert_casts(program.graph_module)
+            functional = remove_local_mutation(program.graph)
+            return program if functional else program.run_decompositions({})
+    except _LostWrite as write:
+        cause = f"{write}, and a graph can only replace the tensors that an argument already has"
+        remedy = "Return the new value in place of storing it"
+        raise CaptureError.of(where(flat.model), cause, remedy) from None
     except Exception as error:
         try:
-            with evaluating(flat):
+            with evaluating(flat), quiet(), contextlib.suppress(_LostWrite):
                 flat([x.clone() for x in flat.example()])
         except Exception as own:
-            given = ", ".join(f"{x.dtype} of shape {tuple(x.shape)}" for x in flat.example())
+            given = ", ".join(f"{x.dtype} of shape {tuple(x.shape)}" for x in flat.example()[:8])
             raise Error(
-                f"The model itself fails on batch 0 ({given}){_where(own)}: {summary(own)}\n"
-                "Check the data's shape and dtype, and that it has a batch axis."
+                f"The model itself fails on batch 0 ({given}){where(flat.model, own)}: "
+                f"{summary(own)}\nCheck the data's shape and dtype, and that it has a batch axis."
             ) from own
-        raise CaptureError(
-            f"The model cannot be captured{_where(error)}: {summary(error)}\nRewrite that line "
-            "so that no Python branch or loop depends on a tensor's values, or pass `partial=True` "
-            "to `qfx.quantize`, which quantizes the submodules that can be captured."
-        ) from error
-
-
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """Export logs and prints its whole partial graph on failure, which would bury our message."""
-    before = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
-        with contextlib.redirect_stderr(None):
-            yield
-    finally:
-        logging.disable(before)
-
-
-def _where(error: BaseException) -> str:
-    frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename[:1] != "<"]
-    own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
-    return f" at {own[-1].filename}, line {own[-1].lineno} (`{own[-1].line}`)" if own else ""
+        raise explain(error, flat.model) from error
 
 
 def _with_batch_of_one(graph: Module, flat: _Flat, batched: list[int]) -> Module:
@@ -206,9 +248,10 @@ def _agree(graph: Module, flat: _Flat, tensors: list[torch.Tensor]) -> bool:
     for module in (flat, graph):
         copies = iter([x.clone() for x in tensors])
         try:
-            with evaluating(module), torch.random.fork_rng(devices=[]):
+            with evaluating(module), quiet(), torch.random.fork_rng(devices=[]):
                 if module is flat:
-                    results.append(tensors_in(flat(list(copies))))
+                    outputs = iter(flat(list(copies)))
+                    results.append(tensors_in(flat.results()[-1].result.build(outputs)))
                 else:
                     given = {name: tree.build(copies) for name, tree in flat.arguments.items()}
                     results.append(tensors_in(graph(**given)))

@@ -36,7 +36,10 @@ class Tracing(TorchFunctionMode):
             args = (torch.ops.aten.alias.default(args[0]), *args[1:])
         elif func in _NAMES and len(args) == 9 and isinstance(args[3], bool):  # Not packed.
             state = [args[1]] if isinstance(args[1], torch.Tensor) else list(args[1])
-            return tuple(torch.ops.qfx.recurrent(_NAMES[func], args[0], state, *args[2:]))
+            x, dtype = args[0], args[2][0].dtype
+            if torch.is_autocast_enabled(x.device.type):  # It does not know the stand-in.
+                x, *state = (y if y.dtype == dtype else y.to(dtype) for y in (x, *state))
+            return tuple(torch.ops.qfx.recurrent(_NAMES[func], x, state, *args[2:]))
         return func(*args, **(kwargs or {}))
 
 
@@ -68,9 +71,8 @@ def call(model: nn.Module, args: list[Any], kwargs: dict[str, Any]) -> Any:
     with traceback.preserve_node_meta():
         if isinstance(model, Module):
             inputs = model.signature.flatten(args, kwargs)
-            return model.signature.unflatten(
-                _Naming(model).run(*inputs, enable_io_processing=False)
-            )
+            outputs = _Naming(model).run(*inputs, enable_io_processing=False)
+            return model.signature.unflatten(outputs, args, kwargs)
         exported = all("val" in node.meta for node in model.graph.find_nodes(op="placeholder"))
         return _Naming(model).run(*args) if exported and not kwargs else model(*args, **kwargs)
 

@@ -25,6 +25,12 @@ class Module(GraphModule):
         assert isinstance(codegen, SignatureCodeGen)
         return codegen.signature
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch._C._is_any_autocast_enabled() and self.signature.own_dtypes:
+            with torch._C._DisableAutocast():
+                return super().__call__(*args, **kwargs)
+        return super().__call__(*args, **kwargs)
+
     def infer_shapes(self, inputs: list[Input] | None = None, device: Any = None) -> None:
         """Work out every node's shape again, for the signature's inputs unless others are given."""
         equal = [

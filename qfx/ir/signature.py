@@ -53,7 +53,10 @@ class Signature:
         arguments: The structure of each argument that the example had.
         inputs: The tensors in those arguments, in the order of the graph's placeholders.
         conditions: What the model's code assumed of their sizes.
-        result: The structure around the graph's outputs.
+        result: The structure around the graph's outputs. Any outputs past it are only state.
+        state: Pairs of an input and the output that takes its place in the caller's argument,
+            such as a cache's keys.
+        own_dtypes: Whether the model set autocast itself, so that the caller's must not apply.
     """
 
     positional: tuple[str, ...]
@@ -62,6 +65,8 @@ class Signature:
     inputs: tuple[Input, ...]
     conditions: tuple[Condition, ...]
     result: Tree
+    state: tuple[tuple[int, int], ...] = ()
+    own_dtypes: bool = False
 
     def flatten(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
         """The graph's inputs for a call, once it is certain that the graph is right for them."""
@@ -92,7 +97,21 @@ class Signature:
                 )
         return tensors
 
-    def unflatten(self, outputs: Sequence[Any]) -> Any:
+    def unflatten(
+        self, outputs: Sequence[Any], args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        """The model's result. The new state goes into the arguments that `flatten` was given."""
+        if self.state:
+            given = dict(zip(self.positional, args, strict=False)) | (kwargs or {})
+            if not given:
+                name = self.inputs[self.state[0][0]].name
+                raise Error(
+                    f"The model writes to {name}, which this module cannot. Call the graph."
+                )
+            new = {index: outputs[output] for index, output in self.state}
+            leaves, seen = map(new.get, range(len(self.inputs))), dict[int, bool]()
+            for name, tree in self.arguments.items():
+                tree.update(given.get(name), leaves, seen)
         return self.result.build(iter(outputs))
 
     def show(self, condition: Condition) -> str:
@@ -118,13 +137,13 @@ class SignatureCodeGen(CodeGen):
 
     def generate_output(self, output_args: Any, **options: Any) -> str:
         outputs = super().generate_output(output_args, **options).removeprefix("return ")
-        return f"return qfx_signature.unflatten({outputs})"
+        return f"return qfx_signature.unflatten({outputs}, qfx_args, qfx_kwargs)"
 
     def process_inputs(self, *args: Any) -> Any:
         return self.signature.flatten(args, {})
 
     def process_outputs(self, outputs: Any) -> Any:
-        return self.signature.unflatten(outputs)
+        return self.signature.result.build(iter(outputs))
 
     def __deepcopy__(self, memo: Any) -> "SignatureCodeGen":
         return SignatureCodeGen(self.signature)

@@ -4,8 +4,11 @@ PyTorch's pytrees know only registered classes, and loading one imports the modu
 names. A `Tree` takes any object apart, and is plain data once its classes are dropped.
 """
 
+import collections
+import copyreg
 import dataclasses
 import enum
+import functools
 import types
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -15,6 +18,7 @@ import torch
 from qfx.errors import Error
 
 _LEAVES = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
+_SEQUENCES = (tuple, list, collections.deque)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +48,12 @@ class Tree:
         children = tuple(Tree.of(part, f"{name}.{key}", leaves) for key, part in parts.items())
         if kind == "object" and len(leaves) == found:
             return Tree("constant", item)
-        return Tree(kind, type(item), tuple(parts), children)
+        cls: Any = type(item)
+        if cls is collections.defaultdict:
+            cls = functools.partial(cls, item.default_factory)
+        elif cls is collections.deque:
+            cls = functools.partial(cls, maxlen=item.maxlen)
+        return Tree(kind, cls, tuple(parts), children)
 
     def flatten(self, item: Any, name: str, leaves: list[Any]) -> None:
         """Append the tensors of an `item` that must have this structure."""
@@ -58,13 +67,35 @@ class Tree:
                 )
         else:
             parts = _open(item)[1]
-            if isinstance(item, tuple | list):
+            if isinstance(item, _SEQUENCES):
                 fits = len(item) == len(self.keys)
                 parts = dict(zip(self.keys, item, strict=True)) if fits else {}
             if len(parts) != len(self.keys) or any(key not in parts for key in self.keys):
                 raise Error(f"Pass {name} as it was captured: a {self.kind} of {list(self.keys)}.")
             for key, child in zip(self.keys, self.children, strict=True):
                 child.flatten(parts[key], f"{name}.{key}", leaves)
+
+    def update(self, item: Any, leaves: Iterator[Any], seen: dict[int, bool]) -> Any:
+        """Put each leaf that is not None in its place in `item`, and return it, or a new tuple."""
+        if self.kind in ("leaf", "constant"):
+            new = next(leaves) if self.kind == "leaf" else None
+            return item if new is None else new
+        ordered = isinstance(item, _SEQUENCES)
+        old: dict[Any, Any] = dict(enumerate(item)) if ordered else _open(item)[1]
+        pairs = zip(old if ordered else self.keys, self.children, strict=True)
+        parts = {key: child.update(old[key], leaves, seen) for key, child in pairs}
+        changed = {key: part for key, part in parts.items() if part is not old[key]}
+        if changed and isinstance(item, tuple):
+            return getattr(type(item), "_make", type(item))(parts.values())
+        if id(item) in seen and (changed or seen[id(item)]):
+            raise Error("The model writes to a container that it was given twice. Pass a copy.")
+        seen[id(item)] = bool(changed)
+        for key, part in changed.items():
+            if ordered or isinstance(item, Mapping):
+                item[key] = part
+            else:
+                object.__setattr__(item, key, part)
+        return item
 
     def build(self, leaves: Iterator[Any]) -> Any:
         if self.kind == "leaf":
@@ -73,7 +104,7 @@ class Tree:
             return self.value
         cls, items = self.value, [child.build(leaves) for child in self.children]
         if self.kind == "list":
-            return items
+            return cls(items) if isinstance(cls, functools.partial) else items
         if self.kind == "tuple":
             if not self.keys or self.keys[0] == 0:
                 return tuple(items) if cls in (None, tuple) else cls(items)
@@ -83,25 +114,26 @@ class Tree:
             if cls is not None and dataclasses.is_dataclass(cls):
                 return self.value(**fields)
             return _Record(fields) if cls is None else fields if cls is dict else _like(cls, fields)
-        result = object.__new__(cls) if cls else types.SimpleNamespace()
+        cls = cls or types.SimpleNamespace
+        base: Any = types.SimpleNamespace if issubclass(cls, types.SimpleNamespace) else object
+        result = base.__new__(cls)
         for key, item in fields.items():
             object.__setattr__(result, key, item)
         return result
 
 
 def _open(item: Any) -> tuple[str, dict[Any, Any]]:
-    if isinstance(item, tuple | list):
+    if isinstance(item, _SEQUENCES):
         keys = getattr(item, "_fields", range(len(item)))
         return "tuple" if isinstance(item, tuple) else "list", dict(zip(keys, item, strict=True))
     if isinstance(item, Mapping):
         return "dict", dict(item.items())
     if callable(item) or isinstance(item, enum.Enum | types.ModuleType | torch.Tensor):
         return "constant", {}
-    if hasattr(item, "__dict__"):
-        return "object", dict(vars(item))
-    if dataclasses.is_dataclass(item):
-        return "object", {f.name: getattr(item, f.name) for f in dataclasses.fields(item)}
-    return "constant", {}
+    slots = copyreg._slotnames(type(item))  # type: ignore[attr-defined]
+    fields = {name: getattr(item, name) for name in slots if hasattr(item, name)}
+    fields |= getattr(item, "__dict__", {})
+    return "object" if fields else "constant", fields
 
 
 def _like(cls: type, fields: dict[Any, Any]) -> Any:

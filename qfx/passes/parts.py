@@ -9,8 +9,10 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from qfx.errors import Error, summary, warn
+from qfx.io import autocast
 from qfx.io.batches import Batches, ShapeMismatch
-from qfx.io.capture import CaptureError, evaluating
+from qfx.io.capture import evaluating
+from qfx.io.failure import CaptureError
 from qfx.io.recording import Recording, recording
 from qfx.io.varying import with_capture
 from qfx.ir.module import Module
@@ -22,6 +24,7 @@ Quantize = Callable[[Module, Batches], Any]
 _UNSEEN = "no calibration batch reached it"
 
 
+@autocast.only({})
 def quantize_parts(
     model: nn.Module, batches: Batches, dynamic_shapes: Any, quantize: Quantize
 ) -> Any:
@@ -35,16 +38,15 @@ def quantize_parts(
     pending = _children(model, [""])
     while pending:
         opened = []
-        with recording(model, pending, batches) as recordings:
-            for path, calls in recordings.items():
-                try:
-                    parts[path] = _quantize_one(model, path, calls, quantize)
-                except NothingToQuantize as error:
+        for path, calls in recording(model, pending, batches).items():
+            try:
+                parts[path] = _quantize_one(model, path, calls, quantize)
+            except NothingToQuantize as error:
+                left_out[path] = _reason(error)
+            except (CaptureError, ShapeMismatch) as error:
+                opened.append(path)
+                if len(calls) or calls.problem or not _children(model, [path]):
                     left_out[path] = _reason(error)
-                except (CaptureError, ShapeMismatch) as error:
-                    opened.append(path)
-                    if len(calls) or calls.problem or not _children(model, [path]):
-                        left_out[path] = _reason(error)
         pending = _children(model, opened)
     if not parts:
         raise NothingToQuantize(
@@ -91,6 +93,9 @@ def _quantize_one(model: nn.Module, path: str, calls: Recording, quantize: Quant
     module = model.get_submodule(path)
     batches = Batches(calls, module)
     batches.look_ahead = True
+    if calls.dtypes:  # The block is in the code around the module, where capture does not look.
+        module = copy.copy(module)
+        module.forward = autocast.only(calls.dtypes)(module.forward)
 
     def in_the_models_names(graph: Module) -> nn.Module:
         graph.meta[MODULES] = classes_of(model)

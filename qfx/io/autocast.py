@@ -1,0 +1,136 @@
+"""Turning a model's autocast and grad-mode blocks into plain ops.
+
+    with autocast("cpu", bfloat16): linear(x, w, b)   →  linear(x.to(bfloat16), w.to(…), b.to(…))
+    with autocast(…, enabled=False), no_grad(): f(x)  →  f(x)
+
+Export would wrap each block in a subgraph, where no pass sees its layers and no file can hold it.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.fx.node import map_arg
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from qfx.ir import shapes
+from qfx.ir.edit import add_call, attribute, is_mutation, nodes_in, schema_of, value_of
+
+Dtypes = dict[str, torch.dtype]
+"""What autocast lowers to, for each device type on which it is enabled."""
+
+_DTYPES = "qfx.autocast"
+_CAST = torch.ops.aten._to_copy.default
+_DEVICES = ("cpu", "cuda", "xpu", "mps")
+
+
+def current() -> Dtypes:
+    return {d: torch.get_autocast_dtype(d) for d in _DEVICES if torch.is_autocast_enabled(d)}
+
+
+@contextlib.contextmanager
+def only(dtypes: Dtypes) -> Iterator[None]:
+    """Autocast just so, whatever the caller has. `only({})` turns it off."""
+    with contextlib.ExitStack() as stack:
+        for device in current() | dtypes:
+            enabled = device in dtypes
+            stack.enter_context(torch.autocast(device, dtypes.get(device), enabled, False))
+        yield
+
+
+def dissolve_blocks() -> list[bool]:
+    """Take the blocks out of the graph being traced. Say of each autocast whether it was on."""
+    mode: Any = get_proxy_mode()
+    if mode is None:
+        return []
+    graph, stack, marks = mode.tracer.graph, [Dtypes()], list[Node]()
+    for node in graph.nodes:
+        if node.target is torch.amp._enter_autocast:
+            device, dtype, enabled = node.args[:3]
+            others = {k: v for k, v in stack[-1].items() if k != device}
+            stack.append(others | {device: dtype} if enabled else others)
+        elif node.target is torch.amp._exit_autocast:
+            stack.pop()
+        elif node.target is not torch._C._set_grad_enabled:
+            if stack[-1]:
+                node.meta[_DTYPES] = stack[-1]
+            continue
+        marks.append(node)
+    found = [bool(node.args[2]) for node in marks if node.target is torch.amp._enter_autocast]
+    for node in reversed(marks):
+        graph.erase_node(node)
+    return found
+
+
+def insert_casts(module: GraphModule, around: Dtypes | None = None) -> None:
+    """Write out the casts that autocast made in the dissolved blocks, in branches too."""
+    graph: Graph = module.graph
+    for node in list(graph.nodes):
+        if not (dtypes := node.meta.pop(_DTYPES, around)):
+            continue
+        if node.op == "get_attr" and isinstance(body := attribute(module, node), GraphModule):
+            insert_casts(body, dtypes)
+        elif schema_of(node) is not None and not is_mutation(node):
+            _cast_operands(node, dtypes)
+    module.recompile()
+
+
+def match_results(module: GraphModule, expected: list[Any]) -> None:
+    """Cast outputs to the dtypes of an eager run, whose fused LSTMs and encoders have their own."""
+    output = module.graph.output_node()
+    results = nodes_in(output.args)
+    if len(results) == len(expected) == len(output.args[0]):  # type: ignore[arg-type]
+        for i, x in enumerate(expected):
+            if _is_eligible(x) and value_of(results[i]).dtype != x.dtype:
+                results[i] = add_call(output, _CAST, results[i], dtype=x.dtype)
+        output.args = (results,)
+        shapes.complete(module)
+
+
+def _cast_operands(node: Node, dtypes: Dtypes) -> None:
+    """Each of autocast's policies comes to computing in the dtype that the result has."""
+    results = [x for x in tree_leaves(value_of(node)) if _is_eligible(x)]
+    if not results or _casts(node, results[0], dtypes) == _casts(node, results[0], {}):
+        return
+    dtype, casts = results[0].dtype, dict[Node, Node]()
+    for operand in node.all_input_nodes:
+        if _is_eligible(value := value_of(operand)) and value.dtype != dtype:
+            casts[operand] = add_call(node, _CAST, operand, dtype=dtype)
+            with value.fake_mode, enable_python_dispatcher():
+                casts[operand].meta["val"] = value.to(dtype)
+    node.args, node.kwargs = map_arg((node.args, node.kwargs), lambda x: casts.get(x, x))
+
+
+def _is_eligible(x: Any) -> bool:
+    return isinstance(x, torch.Tensor) and x.is_floating_point() and x.dtype != torch.float64
+
+
+class _Dtypes(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: list[torch.dtype] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        self.seen += [x.dtype for x in tree_leaves(result) if isinstance(x, torch.Tensor)]
+        return result
+
+
+def _casts(node: Node, result: Any, dtypes: Dtypes) -> list[torch.dtype] | None:
+    """The dtypes that an op goes through. PyTorch has no list of the ops that autocast changes."""
+    args, kwargs = map_arg((node.args, node.kwargs), value_of)
+    op: Any = node.target
+    mode = result.fake_mode
+    guards, symbols = mode.shape_env.suppress_guards(), mode.shape_env.ignore_fresh_unbacked_symbols
+    try:
+        with torch.no_grad(), only(dtypes), mode, guards, symbols(), enable_python_dispatcher():  # noqa: SIM117
+            with _Dtypes() as spy:
+                op(*args, **kwargs)
+    except RuntimeError:  # Its operands' dtypes differ.
+        return None
+    return spy.seen
