@@ -148,7 +148,16 @@ def add_call(before: Node, op: Any, *args: Any, **kwargs: Any) -> Node:
     with before.graph.inserting_before(before):
         node = before.graph.call_function(op, args, kwargs)
     node.meta = {k: v for k, v in before.meta.items() if k in ("nn_module_stack", "stack_trace")}
+    if "nn_module_stack" in node.meta:
+        node.meta["nn_module_stack"] = stack_of(before)
     return node
+
+
+def stack_of(node: Node) -> dict[str, tuple[str, str]]:
+    """The modules that a node's successors are in. One in the top `forward` passes on its name."""
+    stack = node.meta.get("nn_module_stack", {})
+    named = node.op != "call_function" or any(path for path, _ in stack.values())
+    return stack if named else {**stack, node.name: (node.name, "")}
 
 
 def size_at(before: Node, x: Node, axis: int) -> int | Node:

@@ -8,6 +8,8 @@ from torch import nn
 from torch.fx import GraphModule, Node
 
 from qfx.errors import Error
+from qfx.ir.edit import stack_of
+from qfx.ir.roles import WEIGHTED, role_of
 
 Pattern = str | type[nn.Module]
 
@@ -49,11 +51,65 @@ def describe(node: Node) -> str:
     return f"{name_of(node)!r} ({op_name(node)})"
 
 
+def complete(graph: GraphModule) -> None:
+    """Put each node that a pass made with plain `torch.fx` in the module of the one it replaces.
+
+    A node that is erased passes that on at once, also when a pass runs outside a pipeline.
+    """
+    if _bequeath not in graph._erase_node_hooks:
+        graph._register_erase_node_hook(_bequeath)
+    orphans = [node for node in graph.graph.nodes if _is_orphan(node)]
+    for node in reversed(graph.graph.nodes) if orphans else ():
+        if not node.users:
+            _bequeath(node)
+    for node in filter(_is_orphan, orphans):
+        node.meta["nn_module_stack"] = {}
+        name_by_weight(node)
+
+
+def name_by_weight(node: Node) -> None:
+    """Put a node in the module that owns the first weight it reads, if there is one."""
+    modules = getattr(node.graph.owning_module, "meta", {}).get(MODULES, {})
+    owners = (str(x.target).rpartition(".")[0] for x in node.all_input_nodes if x.op == "get_attr")
+    if owner := next((path for path in owners if path and modules.get(path)), None):
+        stack = node.meta.get("nn_module_stack", {})
+        node.meta["nn_module_stack"] = {**stack, owner: (owner, modules[owner][0])}
+
+
+def _is_orphan(node: Node) -> bool:
+    return node.op == "call_function" and "nn_module_stack" not in node.meta
+
+
+def _bequeath(old: Node) -> None:
+    """The heirs are the new nodes beside it, or else those that read what it read."""
+    if old.op != "call_function" or _is_orphan(old):
+        return
+    heirs = _beside(old, "prev") or _beside(old, "next")
+    dying = [old]  # And what it alone reads, which a fusion replaces together with it.
+    for node in dying:
+        dying += [x for x in node.all_input_nodes if x.op == "call_function" and len(x.users) == 1]
+    if not heirs:
+        inputs = [x for node in dying for x in node.all_input_nodes]
+        heirs = [user for x in inputs for user in x.users if _is_orphan(user) and user not in dying]
+    layers = [node for node in dying if role_of(node) in (*WEIGHTED, "matmul", "attention")]
+    for heir in heirs:
+        alike = [node for node in dying if role_of(node) and role_of(node) == role_of(heir)]
+        heir.meta["nn_module_stack"] = stack_of([*alike, *layers, old][0])
+
+
+def _beside(old: Node, side: str) -> list[Node]:
+    found, node = [], getattr(old, side)
+    while node.op == "get_attr" or (_is_orphan(node) and node not in old.all_input_nodes):
+        found += [node] * _is_orphan(node)
+        node = getattr(node, side)
+    return found
+
+
 def select(graph: GraphModule, patterns: Iterable[Pattern]) -> dict[Node, str]:
     """The nodes that names, globs or module types cover, each with the pattern that does."""
     calls = [node for node in graph.graph.nodes if node.op == "call_function"]
     known: dict[str, tuple[str, ...]] = {p: (cls,) for n in calls for p, cls in modules_of(n)}
-    known |= {name_of(node): () for node in calls if name_of(node) not in known}
+    known |= {node.name: () for node in calls if _in_top(node) and node.name not in known}
     known |= graph.meta.get(MODULES, {})
     chosen: dict[str, str] = {}
     for pattern in patterns:
@@ -62,10 +118,14 @@ def select(graph: GraphModule, patterns: Iterable[Pattern]) -> dict[Node, str]:
     return {
         node: chosen[path]
         for node in calls
-        for path in [*(path for path, _ in modules_of(node)), name_of(node)]
+        for path in [*(path for path, _ in modules_of(node)), *[node.name] * _in_top(node)]
         for path in _with_parents(path)
         if path in chosen
     }
+
+
+def _in_top(node: Node) -> bool:
+    return not any(path and cls for path, cls in modules_of(node))
 
 
 def _with_parents(path: str) -> list[str]:

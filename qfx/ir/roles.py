@@ -8,8 +8,8 @@ import torch
 from torch.fx import Node
 
 from qfx.errors import Error
-from qfx.ir.edit import arguments, op_of, value_of
-from qfx.ir.recurrent import RECURRENT
+from qfx.ir import work
+from qfx.ir.edit import op_of, value_of
 from qfx.ir.spelling import nearest
 
 _OPS = {
@@ -54,6 +54,8 @@ ROLES: dict[Any, str] = _Roles(
 )
 """From an op, with all its overloads, to its role."""
 
+_BUILT_IN = frozenset(ROLES)
+
 WEIGHTED = ("conv", "conv_transpose", "linear")
 """Roles whose ops take an input, a weight and a bias, in that order."""
 
@@ -90,17 +92,6 @@ def multiply_adds(node: Node, shape: Callable[[Any], Sequence[int]]) -> int:
         return math.prod(shape(args[0])) * math.prod(shape(args[1])[1:])
     if role == "matmul":
         return math.prod(shape(node)) * shape(args[0])[-1]
-    if op in (torch.ops.aten.addmm, torch.ops.aten.baddbmm):
-        return math.prod(shape(node)) * shape(args[1])[-1]
     if role == "attention":
         return (math.prod(shape(args[0])) + math.prod(shape(node))) * shape(args[1])[-2]
-    if op is torch.ops.aten.einsum:
-        terms = args[0].replace(" ", "").replace("...", "").split("->")[0].split(",")
-        sizes: dict[str, int] = {}
-        for term, operand in zip(terms, args[1], strict=False):
-            sizes.update(zip(reversed(term), reversed(shape(operand)), strict=False))
-        return math.prod(sizes.values()) if len(terms) > 1 else 0
-    if op in [overload.overloadpacket for overload in RECURRENT.values()]:
-        weights = [shape(weight) for weight in arguments(node)["params"]]
-        return math.prod(shape(args[0])[:-1]) * sum(math.prod(w) for w in weights if len(w) == 2)
-    return 0
+    return 0 if op in _BUILT_IN else work.count(node, shape, multiply_adds)

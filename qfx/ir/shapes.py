@@ -12,7 +12,7 @@ from torch.fx.experimental import symbolic_shapes
 from torch.fx.node import map_arg
 
 from qfx.errors import Error, summary
-from qfx.ir import qdq
+from qfx.ir import origin, qdq
 from qfx.ir.edit import attribute, value_of
 from qfx.ir.origin import describe
 from qfx.ir.recurrent import RECURRENT, empty_results
@@ -52,6 +52,7 @@ def propagate(
 
 def complete(graph: GraphModule, mode: Any = None, *, symbolic: bool = True) -> None:
     """Give an example value to each node that lacks one, such as those a pass has just added."""
+    origin.complete(graph)
     nodes = graph.graph.nodes
     missing = [node for node in nodes if "val" not in node.meta and node.op != "output"]
     modes = (getattr(value_of(node), "fake_mode", None) for node in nodes)

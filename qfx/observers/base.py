@@ -1,5 +1,6 @@
 """The observer that tracks a tensor's extremes, and the step from a range to a grid."""
 
+import enum
 from typing import Any
 
 import torch
@@ -12,6 +13,14 @@ from qfx.ir.spec import Spec
 
 class NotFinite(Error):
     """An observer was shown NaN or infinity."""
+
+
+class Seen(enum.IntEnum):
+    """The most that an observer was shown at one place in a graph."""
+
+    NO_ROWS = 0
+    ZEROS = 1
+    VALUES = 2
 
 
 def qparams(spec: Spec, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
@@ -52,6 +61,7 @@ class Observer(nn.Module):
         self.calls_per_batch = 1
         self.calls = 0
         self.frozen = False
+        self._seen: dict[int, Seen] = {}
         self.register_buffer("low", torch.tensor(torch.inf))
         self.register_buffer("high", torch.tensor(-torch.inf))
 
@@ -66,6 +76,7 @@ class Observer(nn.Module):
         self.frozen = True
 
     def forward(self, x: Tensor) -> Tensor:
+        seen = Seen.NO_ROWS
         if x.numel() and not self.frozen:
             data = x.detach().float()
             low, high = _extremes(data, self.spec.axis)
@@ -75,11 +86,22 @@ class Observer(nn.Module):
                     f"{'NaN' if low.isnan().any() else 'infinity'} at {self.watching}, which is "
                     "to be quantized. Fix the data, or keep that layer in float with `exclude=`."
                 )
+            seen = Seen.VALUES if bool(low.any() | high.any()) else Seen.ZEROS
             low, high = low.minimum(self.low.to(x.device)), high.maximum(self.high.to(x.device))
             self.update(data, low, high)
             self.low, self.high = low, high
+        self._note(self.calls % self.calls_per_batch, seen)
         self.calls += 1
         return x
+
+    def _note(self, place: int, seen: Seen) -> None:
+        self._seen[place] = max(seen, self._seen.get(place, seen))
+
+    def seen_at(self, places: int) -> list[Seen]:
+        """What it saw at each of the places that share it, in the order that a graph calls them."""
+        if places == self.calls_per_batch and self.calls % places == 0:
+            return [self._seen.get(place, Seen.VALUES) for place in range(places)]
+        return [max(self._seen.values(), default=Seen.VALUES)] * places
 
     def update(self, x: Tensor, low: Tensor, high: Tensor) -> None:
         """Take in finite float32 data. `self.low` and `self.high` are still those from before."""
@@ -90,6 +112,8 @@ class Observer(nn.Module):
         self.low = self.low.to(device).minimum(other.low.to(device))
         self.high = self.high.to(device).maximum(other.high.to(device))
         self.calls += other.calls
+        for place, seen in other._seen.items():
+            self._note(place, seen)
 
     def range(self) -> tuple[Tensor, Tensor]:
         return self.low, self.high
@@ -134,6 +158,9 @@ class Dynamic(Observer):
         super().__init__(spec)
         self.calls, self.frozen = 1, True
 
+    def seen_at(self, places: int) -> list[Seen]:
+        return [Seen.VALUES] * places
+
 
 class Foreign(Observer):
     """Puts any object with `forward` and `calculate_qparams` behind the same checks as ours."""
@@ -147,13 +174,47 @@ class Foreign(Observer):
         self.inner = inner
 
     def update(self, x: Tensor, low: Tensor, high: Tensor) -> None:
+        axis, own = self.spec.axis, getattr(self.inner, "ch_axis", None)
+        per_channel = "per_channel" in str(getattr(self.inner, "qscheme", "per_channel"))
+        if axis is not None and isinstance(own, int) and per_channel and (own - axis) % x.ndim:
+            raise self._contradiction(f"has its channels on axis {own}, not {axis}", "axis")
         self.inner.forward(x)
 
     def calculate_qparams(self) -> tuple[Tensor, Tensor]:
-        scale, zero_point = map(torch.as_tensor, self.inner.calculate_qparams())
-        if bool(((zero_point < self.spec.qmin) | (zero_point > self.spec.qmax)).any()):
+        spec, result = self.spec, self.inner.calculate_qparams()
+        if not isinstance(result, tuple | list) or len(result) != 2:
             raise Error(
-                f"The observer of {self.watching} gave a zero point outside {self.spec.qmin} to "
-                f"{self.spec.qmax}. Give the observer and its Spec the same dtype and bounds."
+                f"The observer of {self.watching} gave {result!r:.80}. Its `calculate_qparams` "
+                "must return a scale and a zero point."
             )
-        return scale, zero_point
+        scale, zero_point = (torch.as_tensor(x, device=self.low.device).flatten() for x in result)
+        if bool(((zero_point < spec.qmin) | (zero_point > spec.qmax)).any()):
+            what = f"gave a zero point outside {spec.qmin} to {spec.qmax}"
+            raise self._contradiction(what, "dtype and bounds")
+        total = spec.qmin + spec.qmax
+        middles = [0] if spec.dtype.is_signed else [(total + 1) // 2, total // 2]
+        if spec.symmetric and (off := set(zero_point.tolist()) - set(middles)):
+            what = f"gave the zero point {min(off)}, where a symmetric Spec has {middles[0]}"
+            raise self._contradiction(what, "symmetry and dtype")
+        # One step is let through: symmetric grids are written both with and without their lowest.
+        low, high = (getattr(self.inner, name, None) for name in ("quant_min", "quant_max"))
+        if (low is not None and low < spec.qmin - 1) or (high is not None and high > spec.qmax + 1):
+            what = f"is for the integers {low} to {high}, not {spec.qmin} to {spec.qmax}"
+            raise self._contradiction(what, "dtype and bounds")
+        count = self.low.numel()
+        if not {len(scale), len(zero_point)} <= {1, count}:
+            what = f"gave {len(scale)} scales and {len(zero_point)} zero points, not {count}"
+            raise self._contradiction(what, "axis")
+        if not bool((scale.isfinite() & (scale > 0)).all() & (zero_point % 1 == 0).all()):
+            raise Error(
+                f"The observer of {self.watching} gave a scale that is not positive and finite, or "
+                "a zero point that is not an integer. Fix its `calculate_qparams`."
+            )
+        return scale.float().clamp(min=spec.eps).expand(count).clone(), zero_point.expand(
+            count
+        ).clone()
+
+    def _contradiction(self, what: str, field: str) -> Error:
+        return Error(
+            f"The observer of {self.watching} {what}. Give the observer and its Spec the same {field}."
+        )

@@ -26,7 +26,8 @@ from qfx.ir.edit import (
 from qfx.ir.mutation import remove_local_mutation
 from qfx.ir.origin import name_of
 from qfx.passes.base import CANONICAL, Pass
-from qfx.passes.einsum import einsum_to_matmul
+from qfx.passes.branches import inline_branches
+from qfx.passes.einsum import bilinear_to_linear, einsum_to_matmul, tensordot_to_matmul
 from qfx.passes.recurrent import UNROLLINGS
 
 aten = torch.ops.aten
@@ -49,6 +50,10 @@ class Canonicalize(Pass):
     addmm(b, x, w)                →  linear(x, t(w), b)
     baddbmm(c, a, b)              →  matmul(a, b) + c
     einsum(…, [a, b])             →  matmul(a, b), between permutes
+    tensordot(a, b), inner(a, b)  →  the same
+    bilinear(x, y, w, b)          →  matmul(linear(x, w), y) + b
+    cond(p, f, g, [x])            →  where(p, f(x), g(x)), if the branches hold layers
+    lstm_cell, gru_cell, rnn_cell →  two linear layers and the gates
     lstm, gru, rnn                →  linear layers, step by step, if the length is fixed and short
     native batch norm + getitem   →  batch_norm(…)
     relu6(x)                      →  hardtanh(x, 0, 6)
@@ -66,6 +71,7 @@ class Canonicalize(Pass):
                 "This graph changes a tensor in place that is read elsewhere. "
                 "Make the graph with `qfx.capture(model, example)`, which resolves that."
             )
+        inline_branches(graph)
         # Backwards, because a rewrite reads its operands' shapes, and new nodes have none yet.
         for node in list(reversed(graph.graph.nodes)):
             if schema_of(node) is None:
@@ -184,6 +190,7 @@ _RENAMINGS: dict[Any, Callable[..., None]] = {
     aten.view.default: _rename(aten.reshape.default),
     aten._unsafe_view.default: _rename(aten.reshape.default),
     aten.relu6.default: _rename(aten.hardtanh.default, 0.0, 6.0),
+    aten.linalg_matmul.default: _rename(aten.matmul.default),
     aten.concat.default: _rename(aten.cat.default),
     aten.concatenate.default: _rename(aten.cat.default),
     aten.convolution.default: _convolution,
@@ -193,6 +200,11 @@ _REWRITES: dict[Any, Callable[..., None]] = {
     aten.addmm.default: _addmm,
     aten.baddbmm.default: lambda node, **given: _product_and_sum(node, *given.values()),
     aten.einsum.default: einsum_to_matmul,
+    aten.tensordot.default: lambda node, **given: tensordot_to_matmul(node, *given.values()),
+    aten.inner.default: lambda node, self_, other: tensordot_to_matmul(
+        node, self_, other, [-1], [-1]
+    ),
+    aten.bilinear.default: bilinear_to_linear,
     **UNROLLINGS,
     aten._native_batch_norm_legit_no_training.default: _native_batch_norm,
     aten.alias.default: _drop,

@@ -1,6 +1,7 @@
-"""Canonicalize's rewrite of an einsum that is a matrix product."""
+"""Canonicalize's rewrites of einsums and other products that are matmuls."""
 
 import functools
+import string
 from typing import Any
 
 import torch
@@ -46,6 +47,29 @@ def einsum_to_matmul(node: Node, equation: str, tensors: list[Node], path: Any) 
         elif not group:
             product = call(aten.squeeze.dim, product, axis)
     replace(node, _arranged(call, product, [*batch, *rows, *columns], [[x] for x in result]))
+
+
+def tensordot_to_matmul(node: Node, a: Node, b: Node, left: list[int], right: list[int]) -> None:
+    ranks = value_of(a).ndim, value_of(b).ndim
+    if not all(ranks) or sum(ranks) > len(string.ascii_letters):
+        return
+    first, second = list(string.ascii_letters[: ranks[0]]), list(string.ascii_letters[-ranks[1] :])
+    for i, j in zip(left, right, strict=True):
+        second[j] = first[i]
+    result = [label for label in first + second if (label in first) != (label in second)]
+    equation = f"{''.join(first)},{''.join(second)}->{''.join(result)}"
+    einsum_to_matmul(node, equation, [a, b], None)
+
+
+def bilinear_to_linear(node: Node, input1: Node, input2: Node, weight: Node, bias: Any) -> None:
+    """The weight is (out, first, second). The first input makes a matrix for the second."""
+    call = functools.partial(add_call, node)
+    rows = call(aten.flatten.using_ints, call(aten.transpose.int, weight, 1, 2), 0, 1)
+    sizes = [size_at(node, weight, axis) for axis in (0, 2)]
+    matrices = call(aten.unflatten.int, call(aten.linear.default, input1, rows, None), -1, sizes)
+    column = call(aten.unsqueeze.default, input2, -1)
+    result = call(aten.squeeze.dim, call(aten.matmul.default, matrices, column), -1)
+    replace(node, result if bias is None else call(aten.add.Tensor, result, bias))
 
 
 def _size(x: Node, term: list[str], label: str) -> Any:

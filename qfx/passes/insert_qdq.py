@@ -16,6 +16,7 @@ from qfx.ir.roles import role_of
 from qfx.ir.spec import Spec
 from qfx.observers import Observer
 from qfx.observers.base import qparams
+from qfx.passes import uncalibrated
 from qfx.passes.base import OBSERVED, Pass
 from qfx.passes.bias_grids import with_biases
 from qfx.targets import TARGET, Target
@@ -26,7 +27,8 @@ class InsertQDQ(Pass):
     """conv(observer_0(x), observer_1(w))    →    conv(DQ(Q(x)), DQ(integer weight))
 
     The target may also have biases quantized, and scales held to the limits of a fixed-point NPU.
-    A dynamic spec gives DQ(Q(x, *choose_qparams(x))).
+    A dynamic spec gives DQ(Q(x, *choose_qparams(x))). A layer that calibration says nothing about
+    stays in float.
 
     Attributes:
         fold_weights: Whether weights are stored as integers. If not, they stay in float behind a
@@ -36,15 +38,15 @@ class InsertQDQ(Pass):
     fold_weights: bool = True
 
     needs = ("observed", "calibrated")
-    leaves = ("quantized",)
 
     def run(self, graph: GraphModule) -> bool:
+        uncalibrated.keep_in_float(graph)
         calls = [n for n in graph.graph.nodes if n.op == "call_module"]
         observers = {n: o for n in calls if isinstance(o := attribute(graph, n), Observer)}
         target: Any = graph.meta.get(TARGET)
         for node in [node for node in observers if observers[node].spec.dynamic]:
             replace(node, _dynamic(node, observers.pop(node).spec))
-        grid_of = functools.cache(Observer.grid)
+        grid_of = functools.cache(Observer.grid if target and target.fx_exact else _grid)
         grids: dict[Any, Grid] = {node: grid_of(observer) for node, observer in observers.items()}
         if target and target.whole_graph:
             grids |= _probability_grids(observers, target)
@@ -81,6 +83,14 @@ class InsertQDQ(Pass):
                 lay_out(source, torch.contiguous_format)
             integers = add_call(node, quantize, source, *parameters)
         return _dequantized(node, source, dequantize, integers, *parameters)
+
+
+def _grid(observer: Observer) -> Grid:
+    """Any scale suits a tensor that is always zero, and a tiny one leaves no room for a bias."""
+    grid = observer.grid()
+    if observer.frozen or observer.low.any() or observer.high.any():
+        return grid
+    return dataclasses.replace(grid, scale=grid.scale.clamp(min=2.0**-7))
 
 
 def _dequantized(before: Node, source: Node, op: Any, *args: Any) -> Node:

@@ -12,6 +12,7 @@ from qfx.ir.origin import name_of
 from qfx.ir.qdq import Grid
 from qfx.ir.roles import role_of
 from qfx.observers import Observer
+from qfx.passes import uncalibrated
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -60,8 +61,9 @@ def observed_constant(node: Any) -> Any:
 
 def layers(graph: GraphModule) -> list[Layer]:
     found, grid_of = [], functools.cache(Observer.grid)
+    in_float = uncalibrated.find(graph).layers
     for node in graph.graph.nodes:
-        if role_of(node) not in ("conv", "linear"):
+        if role_of(node) not in ("conv", "linear") or node in in_float:
             continue
         x, weight, bias = node.args[:3]
         if x.op == weight.op == "call_module" and getattr(observed_constant(weight), "ndim", 0) > 1:

@@ -79,6 +79,16 @@ def _unroll(cell: Callable[..., State], node: Node, **given: Any) -> None:
     node.graph.erase_node(node)
 
 
+def _step(cell: Callable[..., State], node: Node, **given: Any) -> None:
+    call, several = functools.partial(add_call, node), isinstance(given["hx"], list | tuple)
+    state = list(given["hx"]) if several else [given["hx"]]
+    x = call(aten.linear.default, given["input"], given["w_ih"], given["b_ih"])
+    state = cell(call, x, call(aten.linear.default, state[0], given["w_hh"], given["b_hh"]), state)
+    for user in list(node.users) if several else ():
+        replace(user, state[user.args[1]])  # type: ignore[index]
+    replace(node, state[0])
+
+
 _CELLS: dict[Any, Callable[..., State]] = {
     aten.lstm.input: _lstm,
     aten.gru.input: _gru,
@@ -86,3 +96,7 @@ _CELLS: dict[Any, Callable[..., State]] = {
     aten.rnn_relu.input: functools.partial(_plain, aten.relu.default),
 }
 UNROLLINGS = {op: functools.partial(_unroll, cell) for op, cell in _CELLS.items()}
+UNROLLINGS |= {
+    getattr(aten, f"{op._opname}_cell").default: functools.partial(_step, cell)
+    for op, cell in _CELLS.items()
+}

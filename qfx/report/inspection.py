@@ -21,6 +21,7 @@ from qfx.ir.origin import name_of, op_name
 from qfx.ir.partial import Partial
 from qfx.ir.roles import multiply_adds, role_of
 from qfx.ir.shapes import example_shape
+from qfx.ir.work import bodies_of
 from qfx.targets import TARGET
 
 
@@ -190,6 +191,8 @@ def _layer(node: Node, slow: str | None) -> Layer:
     if not slow and role_of(node) and all(map(qdq.is_dequantize, operands)):
         bits = max(torch.iinfo(value_of(x.args[0]).dtype).bits for x in operands)
         precision, reason = f"int{bits}", None
+    elif reason is None and bodies_of(node):
+        reason = "qfx does not quantize inside this op. A `while_loop` counts as one round"
     elif reason is None:
         reason = "no pass quantized it" if role_of(node) else "qfx does not quantize this op"
     return Layer(
