@@ -1,6 +1,7 @@
 """Taking in a graph that `torch.export` or torchao made."""
 
 import collections
+import copy
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch.utils import _pytree
 from qfx.errors import Error
 from qfx.io.batches import Call
 from qfx.io.capture import capture
+from qfx.ir import origin
 from qfx.ir.annotations import annotation_of, by_hand, set_note
 from qfx.ir.edit import value_of
 from qfx.ir.module import Module
@@ -49,6 +51,13 @@ def adopt(graph: Any, verb: str) -> Module:
     info = getattr(graph.graph._codegen, "pytree_info", None)
     args, kwargs = _pytree.tree_unflatten(items, info.in_spec) if info else (items, {})
     return with_annotations(graph, capture(graph, Call(tuple(args), kwargs), axes, batch=False))
+
+
+def with_origins(model: nn.Module) -> nn.Module:
+    """The model, or a copy if it is a graph whose new nodes have yet to be put in their modules."""
+    if isinstance(model, Module) and any(map(origin.is_orphan, model.graph.nodes)):
+        origin.complete(model := copy.deepcopy(model))
+    return model
 
 
 def with_annotations(model: nn.Module, graph: Module) -> Module:

@@ -8,7 +8,7 @@ from torch.export import Dim
 
 from qfx.io.batches import Batches, Call, ShapeMismatch
 from qfx.io.capture import Axes, capture, named_axes
-from qfx.io.foreign import with_annotations
+from qfx.io.foreign import with_annotations, with_origins
 from qfx.ir.module import Module
 
 Result = TypeVar("Result")
@@ -28,7 +28,7 @@ def with_capture(
     Data that is in memory is looked through first, which saves that. With `every_axis`, each
     axis that the model's code does not fix is free from the start.
     """
-    first = next(iter(batches))
+    model, first = with_origins(model), next(iter(batches))
     axes = named_axes(model, first, dynamic_shapes)
     axes |= _differences(first, batches if batches.look_ahead else ())
     for i, x in enumerate(first.tensors() if every_axis else ()):

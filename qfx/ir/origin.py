@@ -58,11 +58,11 @@ def complete(graph: GraphModule) -> None:
     """
     if _bequeath not in graph._erase_node_hooks:
         graph._register_erase_node_hook(_bequeath)
-    orphans = [node for node in graph.graph.nodes if _is_orphan(node)]
+    orphans = [node for node in graph.graph.nodes if is_orphan(node)]
     for node in reversed(graph.graph.nodes) if orphans else ():
         if not node.users:
             _bequeath(node)
-    for node in filter(_is_orphan, orphans):
+    for node in filter(is_orphan, orphans):
         node.meta["nn_module_stack"] = {}
         name_by_weight(node)
 
@@ -76,13 +76,13 @@ def name_by_weight(node: Node) -> None:
         node.meta["nn_module_stack"] = {**stack, owner: (owner, modules[owner][0])}
 
 
-def _is_orphan(node: Node) -> bool:
+def is_orphan(node: Node) -> bool:
     return node.op == "call_function" and "nn_module_stack" not in node.meta
 
 
 def _bequeath(old: Node) -> None:
     """The heirs are the new nodes beside it, or else those that read what it read."""
-    if old.op != "call_function" or _is_orphan(old):
+    if old.op != "call_function" or is_orphan(old):
         return
     heirs = _beside(old, "prev") or _beside(old, "next")
     dying = [old]  # And what it alone reads, which a fusion replaces together with it.
@@ -90,7 +90,7 @@ def _bequeath(old: Node) -> None:
         dying += [x for x in node.all_input_nodes if x.op == "call_function" and len(x.users) == 1]
     if not heirs:
         inputs = [x for node in dying for x in node.all_input_nodes]
-        heirs = [user for x in inputs for user in x.users if _is_orphan(user) and user not in dying]
+        heirs = [user for x in inputs for user in x.users if is_orphan(user) and user not in dying]
     layers = [node for node in dying if role_of(node) in (*WEIGHTED, "matmul", "attention")]
     for heir in heirs:
         alike = [node for node in dying if role_of(node) and role_of(node) == role_of(heir)]
@@ -99,8 +99,8 @@ def _bequeath(old: Node) -> None:
 
 def _beside(old: Node, side: str) -> list[Node]:
     found, node = [], getattr(old, side)
-    while node.op == "get_attr" or (_is_orphan(node) and node not in old.all_input_nodes):
-        found += [node] * _is_orphan(node)
+    while node.op == "get_attr" or (is_orphan(node) and node not in old.all_input_nodes):
+        found += [node] * is_orphan(node)
         node = getattr(node, side)
     return found
 

@@ -216,5 +216,6 @@ class Foreign(Observer):
 
     def _contradiction(self, what: str, field: str) -> Error:
         return Error(
-            f"The observer of {self.watching} {what}. Give the observer and its Spec the same {field}."
+            f"The observer of {self.watching} {what}. "
+            f"Give the observer and its Spec the same {field}."
         )
