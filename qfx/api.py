@@ -131,20 +131,27 @@ def convert(prepared: GraphModule, *, fold_weights: bool = True) -> GraphModule:
 
 
 def lower(
-    graph: GraphModule, *, engine: Engine | str | None = None, strict: bool = False, **options: Any
+    graph: GraphModule,
+    *,
+    engine: Engine | str | None = None,
+    strict: bool = False,
+    check_nan: bool = False,
+    **options: Any,
 ) -> Any:
     """A module that runs a Q/DQ graph, or a float one, on an engine.
 
     Args:
         engine: An `Engine` or its name. By default, the engine of the graph's target.
         strict: Whether an op that must stay in PyTorch is an error, and not a warning.
+        check_nan: Whether NaN in an input is an error. Otherwise a Q turns it into a number.
         options: The engine's own, such as `threads`.
     """
     if isinstance(graph, Partial):
-        return graph.map(lambda part: lower(part, engine=engine, strict=strict, **options))
+        options |= {"engine": engine, "strict": strict, "check_nan": check_nan}
+        return graph.map(lambda part: lower(part, **options))
     graph = adopt(graph, "lower")
     chosen = get_engine(engine or graph.meta.get(TARGET, get_target("cpu")).engine, options)
-    return Lowered(_for_engines(graph), chosen, strict)
+    return Lowered(_for_engines(graph), chosen, strict, check_nan)
 
 
 def export(graph: GraphModule, path: PathLike, **options: Any) -> None:

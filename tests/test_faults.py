@@ -15,14 +15,12 @@ from qfx.ir import qdq
 from qfx.ir.tree import tensors_in
 from qfx.testing import assert_engine_agrees, assert_keeps_function, assert_same_outputs
 from tests.models import Function, count, sqnr, with_statistics
-from tests.testing.engines import TARGETS, engines_for
+from tests.testing.engines import NO_KERNEL, TARGETS, DynamicOpenVINO, engines_for
 
 aten = torch.ops.aten
 IMAGE, TOKENS, ROW = (4, 8, 8), (6, 8), (8,)
 ENGINES = ("openvino", "onnxruntime")
-pytestmark = pytest.mark.usefixtures("no_gradients")
-# "qnnpack" has weights that are too wide for a CPU without VNNI.
-SATURATES = "ignore:.*saturate:qfx.Warning"
+pytestmark = [pytest.mark.usefixtures("no_gradients"), pytest.mark.filterwarnings(NO_KERNEL)]
 
 
 @pytest.fixture
@@ -181,7 +179,6 @@ MODELS = {
 }
 
 
-@pytest.mark.filterwarnings(SATURATES)
 @pytest.mark.parametrize("target", [*TARGETS, "qnnpack"])
 @pytest.mark.parametrize("name", MODELS)
 def test_model_comes_out_right_with_its_layers_in_int8(name, target):
@@ -202,7 +199,6 @@ def skip_beside_large(x, large, small, head, other):
     return other(y), head(torch.cat([large(x), F.max_pool2d(y, 1)], 1))
 
 
-@pytest.mark.filterwarnings(SATURATES)
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("forward", [boxes_and_scores, skip_beside_large])
 def test_a_cat_of_very_different_ranges_spares_the_small_part(forward, target):
@@ -211,7 +207,6 @@ def test_a_cat_of_very_different_ranges_spares_the_small_part(forward, target):
     check(Function(forward, large, conv(), nn.Conv2d(8, 4, 1), conv()), data(IMAGE), target)
 
 
-@pytest.mark.filterwarnings(SATURATES)
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("fill", [-math.inf, torch.finfo().min, -1e4])
 @pytest.mark.parametrize("how", ["add", "fill", "fused"])
@@ -247,7 +242,6 @@ def test_zero_channels_and_dead_branches_give_finite_and_right_results(effort):
     check(model, data(IMAGE), effort=effort)
 
 
-@pytest.mark.filterwarnings(SATURATES)
 @pytest.mark.parametrize("target", [*TARGETS, "qnnpack"])
 @pytest.mark.parametrize("make", [conv, lambda: nn.Linear(8, 8)])
 def test_a_bias_that_would_overflow_int32_survives(make, target):
@@ -279,6 +273,12 @@ def test_batches_of_unequal_shape_give_a_model_for_other_shapes_too(source):
 def with_bias(layer, bias):
     layer.bias.fill_(bias)
     return layer
+
+
+def write_to_a_slice(x, first, *readers):
+    y = first(x)
+    y[:, 0] += 1
+    return [layer(y) for layer in readers]
 
 
 FUSED_WRONGLY = {
@@ -376,6 +376,40 @@ FUSED_WRONGLY = {
         Function(lambda x, a, b: b(a(torch.cat([x, x], 1))), nn.Linear(1, 1), nn.Conv1d(10, 4, 1)),
         (5, 1),
     ),
+    "a write to a slice": lambda: (
+        Function(write_to_a_slice, nn.Linear(8, 8), nn.Linear(8, 4)),
+        TOKENS,
+    ),
+    "a write to a channel that two layers read": lambda: (
+        Function(write_to_a_slice, conv(), conv(groups=2), nn.Linear(8, 1)),
+        IMAGE,
+    ),
+    "a factor for each column of a Gram matrix": lambda: (
+        Function(
+            lambda x, a, p, b: b((y := a(x)) @ y.mT * p),
+            nn.Linear(8, 8),
+            torch.rand(6) + 0.5,
+            nn.Linear(6, 4),
+        ),
+        TOKENS,
+    ),
+    "attention": lambda: (nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), (24, 8)),
+    "a conv without a bias that two ops read": lambda: (
+        Function(
+            lambda x, a, b: (b((y := a(x)).transpose(1, -1)), torch.cat([x, y], 3)),
+            conv(bias=False),
+            nn.Conv2d(8, 2, 1),
+        ),
+        IMAGE,
+    ),
+    "two results for each channel of a small image": lambda: (
+        nn.Sequential(nn.ReLU(), nn.Conv2d(2, 4, 3, groups=2)),
+        (2, 3, 3),
+    ),
+    "four results for each channel of a sequence": lambda: (
+        nn.Conv1d(2, 8, 3, groups=2),
+        (2, 3),
+    ),
     "padded pointwise conv with a stride": lambda: (
         nn.Sequential(nn.Conv2d(4, 4, 1), nn.Conv2d(4, 4, 1, stride=2, padding=1)),
         IMAGE,
@@ -389,7 +423,9 @@ def test_what_openvino_fuses_wrongly_is_kept_from_it(name, everywhere):
     model, shape = FUSED_WRONGLY[name]()
     target = dataclasses.replace(qfx.get_target("cpu"), quantize_outputs=everywhere)
     batches = [torch.randn(2, *shape), *data(shape)]
-    check(model, batches, target, effort=0)  # Bias correction would give each layer a bias.
+    # Bias correction would give each layer a bias.
+    graph = check(model.eval(), batches, target, effort=0)
+    assert_engine_agrees(graph, batches[:2], engine=DynamicOpenVINO(threads=1 + everywhere))
     assert_engine_agrees(qfx.capture(model, batches[0]), batches[:1], engine="openvino")
 
 
@@ -401,7 +437,6 @@ def test_a_clamp_between_two_grids_keeps_its_exact_bounds():
     assert_engine_agrees(graph, batches[:1], engine="openvino")
 
 
-@pytest.mark.filterwarnings(SATURATES)
 def test_a_chain_of_linear_layers_keeps_every_bias_on_any_cpu():
     """Without VNNI OpenVINO runs these weights in float, and would fuse the first two layers."""
     model, batches = nn.Sequential(*(nn.Linear(16, 16) for _ in range(3))), data((16,))

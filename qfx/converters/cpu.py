@@ -2,7 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import onnx
@@ -39,18 +40,27 @@ def _saturates_at(grid: Grid, low: float, high: float) -> bool:
     return bool(((low < lowest + grid.scale / 4) & (high > highest - grid.scale / 4)).all())
 
 
+@dataclasses.dataclass(frozen=True)
+class Product:
+    """A convolution or matrix product: its ONNX node, the user's layer and its multiply-adds."""
+
+    node: str
+    layer: str
+    multiply_adds: int
+
+
 class CpuBuilder(OnnxBuilder):
     """Holds int8 activations as uint8, which is what x86 kernels take.
 
     Attributes:
         saturates: Whether the engine's uint8 × int8 kernels saturate on this machine.
-        work: From a node that a kernel may be named after, to its product and multiply-adds.
+        work: From a node that a kernel may be named after, to the product that it stands for.
     """
 
     def __init__(self, name: str, saturates: bool) -> None:
         super().__init__()
         self.name, self.saturates = name, saturates
-        self.work: dict[str, tuple[str, Any]] = {}
+        self.work: dict[str, Product] = {}
         self._as_uint8: dict[str, str] = {}
         self._clamps: dict[str, tuple[Value, Sequence[float]]] = {}
         self._read_as_uint8: set[str] = set()
@@ -99,6 +109,9 @@ class CpuBuilder(OnnxBuilder):
             return Value(lambda: signed, x.shape, x.dtype)
 
         super().name_outputs([as_read(x) for x in outputs])
+        for x, output in zip(outputs, self._outputs, strict=True):
+            if x.handle in self.work:  # A kernel may take the name of the output that it writes.
+                self.work[output.name] = self.work[x.handle]
 
     def dequantize(self, x: Value, grid: Grid, dtype: torch.dtype) -> str:
         return self.rounding("DequantizeLinear", *self.integers(x, grid))
@@ -129,8 +142,13 @@ class CpuBuilder(OnnxBuilder):
         shifted = integers.constant.view(torch.uint8) ^ 128
         return self.rounding("DequantizeLinear", self.constant(shifted), unsigned(grid))
 
+    def products_in(self, kernels: Iterable[str]) -> set[Product]:
+        """Given for each kernel some text with the names of the nodes behind it."""
+        names = (name for text in kernels for name in re.findall(r"\w+:\d+|output_\d+", text))
+        return {self.work[name] for name in names if name in self.work}
+
     def _counted(self, name: str, *sizes: Any) -> str:
-        self.work[name] = (name, math.prod(sizes))
+        self.work[name] = Product(name, self.label, math.prod(sizes))
         return name
 
     def matmul(self, a: Value, b: Value) -> str:

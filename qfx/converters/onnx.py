@@ -107,6 +107,14 @@ class OnnxBuilder(Builder):
                 live.append(node)
         return live[::-1]
 
+    def readers(self) -> dict[str, list[_Node]]:
+        """For each tensor, the live nodes that read it."""
+        found = collections.defaultdict(list)
+        for node in self.live_nodes():
+            for name in dict.fromkeys(node.inputs):
+                found[name].append(node)
+        return found
+
     def model(self) -> onnx.ModelProto:
         nodes = [
             helper.make_node(n.op, n.inputs, n.outputs, f"{n.output} {n.label}", **n.attributes)
@@ -280,6 +288,11 @@ class OnnxBuilder(Builder):
             nearest_mode="floor",
             coordinate_transformation_mode="asymmetric" if mode == "nearest" else linear,
         )
+
+
+def redirect(readers: Sequence[_Node], old: str, new: str) -> None:
+    for reader in readers:
+        reader.inputs[:] = [new if name == old else name for name in reader.inputs]
 
 
 def window_attributes(window: Window) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """ONNX in the forms for which ONNX Runtime has int8 kernels."""
 
-import collections
 from collections.abc import Sequence
 
 import onnx
@@ -8,7 +7,7 @@ import torch
 
 from qfx.converters.builder import Value, Window
 from qfx.converters.cpu import CpuBuilder, can_saturate, unsigned
-from qfx.converters.onnx import window_attributes
+from qfx.converters.onnx import redirect, window_attributes
 from qfx.ir.qdq import Grid
 
 
@@ -63,10 +62,7 @@ class OnnxRuntimeBuilder(CpuBuilder):
 
     def finish(self, outputs: Sequence[Value]) -> onnx.ModelProto:
         self.name_outputs(outputs)
-        readers = collections.defaultdict(list)
-        for node in self.live_nodes():
-            for name in node.inputs:
-                readers[name].append(node)
+        readers = self.readers()
 
         def requantized(name: str) -> bool:
             if [reader.op for reader in readers[name]] != ["QuantizeLinear"]:
@@ -76,6 +72,5 @@ class OnnxRuntimeBuilder(CpuBuilder):
 
         for conv, result in self._integer_convs.items():
             if not requantized(conv):
-                for reader in readers[conv]:
-                    reader.inputs[:] = [result if name == conv else name for name in reader.inputs]
+                redirect(readers[conv], conv, result)
         return self.model()

@@ -10,11 +10,13 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import onnx
 import torch
 
 from qfx.converters.builder import Value, Window
 from qfx.converters.cpu import CpuBuilder, can_saturate
 from qfx.converters.network import is_static
+from qfx.converters.onnx import redirect
 from qfx.ir.qdq import Grid
 
 _ELEMENTWISE = {"Relu", "Clip", "Mul", "Div", "Add", "Sub"}
@@ -36,7 +38,8 @@ class OpenVinoBuilder(CpuBuilder):
     Attributes:
         _dequantized: The tensors that it may hold as integers.
         _scaled: Those that it may hold as a product's sums, to be scaled later.
-        _row_results: Those that it may compute inside a reduction over the last of three axes.
+        _no_vectors: Those whose kernel misreads a fused constant that has a value for each channel:
+            a reduction over the last of three axes, and a product of two activations.
         _joined: Concatenations, their Qs and their DQs.
         _unfusable: Those that it must not compute inside the next Q, or a reduction along rows.
     """
@@ -44,7 +47,7 @@ class OpenVinoBuilder(CpuBuilder):
     def __init__(self, name: str, saturates: bool) -> None:
         super().__init__(name, saturates)
         self._dequantized, self._scaled = set[str](), set[str]()
-        self._row_results, self._unfusable = set[str](), set[str]()
+        self._no_vectors, self._unfusable = set[str](), set[str]()
         self._joined, self._pads_points = set[str](), False
 
     def node(self, op: str, *inputs: Value | str | None, **attributes: Any) -> str:
@@ -60,7 +63,7 @@ class OpenVinoBuilder(CpuBuilder):
         if op == "MatMul":
             self._scaled.add(result)
         elif op == "Reshape" or (len(varying) == 1 and op not in ("Conv", "QuantizeLinear")):
-            for known in (self._scaled, self._row_results, self._unfusable):
+            for known in (self._scaled, self._no_vectors, self._unfusable):
                 if known.intersection(varying[:1]):
                     known.add(result)
         return result
@@ -77,6 +80,17 @@ class OpenVinoBuilder(CpuBuilder):
 
     def _in_float(self, x: Value) -> Value:
         return self._apart(x) if x.handle in self._dequantized else x
+
+    def model(self) -> onnx.ModelProto:
+        """With dynamic shapes, it may apply a product's scale once for each of its readers."""
+        readers = self.readers() if self._symbols else {}
+        nodes, self._nodes = self._nodes, []
+        for node in nodes:
+            self._nodes.append(node)
+            several = len(readers.get(node.output, ())) > 1
+            if several and node.op in ("MatMul", "Conv") and node.output in self._scaled:
+                redirect(readers[node.output], node.output, self._barrier(node.output))
+        return super().model()
 
     def quantize(self, x: Value, grid: Grid) -> str:
         """It moves arithmetic with constants into the ends of the next Q's range.
@@ -138,6 +152,10 @@ class OpenVinoBuilder(CpuBuilder):
 
     def conv(self, x: Value, weight: Value, bias: Value | None, window: Window, groups: int) -> str:
         padded, rank = any(window.before + window.after), len(window.kernel)
+        # Its kernel for several results from each channel is wrong at some sizes and numbers of
+        # threads. With each channel repeated, the conv is a depthwise one.
+        if x.source and weight.shape[1] == 1 < groups != weight.shape[0] and is_static(groups):
+            x, groups = self._repeated(x, weight.shape[0] // groups), weight.shape[0]
         # Its grouped 3-D kernel pads with 0, not the zero point. Its depthwise one is right.
         depthwise = weight.shape[:2] == (groups, 1)
         if rank == 3 and groups > 1 and not depthwise and padded and not _from_zero(x):
@@ -157,6 +175,12 @@ class OpenVinoBuilder(CpuBuilder):
         bounds = [0] * rank, [2**31 - 1] * rank, range(2, 2 + rank), window.stride
         return self.node("Slice", result, *map(self._integers, bounds))
 
+    def _repeated(self, x: Value, times: int) -> Value:
+        channels = self.constant(torch.arange(x.shape[1]).repeat_interleave(times))
+        result = self.node("Gather", x, channels, axis=1)
+        shape = (x.shape[0], x.shape[1] * times, *x.shape[2:])
+        return Value(lambda: result, shape, x.dtype)
+
     def conv_transpose(self, *args: Any) -> str:
         """For some sizes it falls back on a float kernel, and then scales and adds separately."""
         result = super().conv_transpose(*args)
@@ -169,7 +193,15 @@ class OpenVinoBuilder(CpuBuilder):
         if a.source and b.source and b.source[0].constant is None and a.source[0].constant is None:
             signed = functools.partial(self.rounding, "DequantizeLinear", *a.source)
             a = Value(signed, a.shape, a.dtype)
-        return super().matmul(a, b)
+        self._no_vectors.add(product := super().matmul(a, b))
+        return product
+
+    def concat(self, xs: Sequence[Value], axis: int) -> str:
+        """It moves a Q up through this, and then cannot slice the joined zero points."""
+        result = super().concat(xs, axis)
+        if any(x.handle.startswith("Slice") for x in xs):
+            self._unfusable.add(result)
+        return result
 
     def reduce(self, op: str, x: Value, axes: Sequence[int]) -> str:
         """These go wrong if it fuses the next op: any from or to integers, and any along rows."""
@@ -186,14 +218,13 @@ class OpenVinoBuilder(CpuBuilder):
             x = self._in_float(x)
         result = super().reduce(op, x, axes)
         if rows:
-            self._row_results.add(result)
+            self._no_vectors.add(result)
         return self._barrier(result) if extreme else result
 
     def binary(self, op: str, a: Value, b: Value) -> str:
-        """Fused into a reduction along rows, a constant for each channel is misread."""
         by_channel = any(x.constant is not None and x.constant.numel() > 1 for x in (a, b))
         if by_channel:
-            a, b = (self._apart(x) if x.handle in self._row_results else x for x in (a, b))
+            a, b = (self._apart(x) if x.handle in self._no_vectors else x for x in (a, b))
         result = super().binary(op, a, b)
         if by_channel:
             self._unfusable.add(result)

@@ -61,6 +61,7 @@ class Compiled:
         self._options = dict(options)
         self._engine_name = engine
         self._strict = self._options.pop("strict", False)
+        self._check_nan = self._options.pop("check_nan", False)
         self._changes = collections.Counter[int]()
         self._latest: dict[int, Any] = {}
         self._arrange(set(traced.weights), set())
@@ -122,7 +123,7 @@ class Compiled:
                     self._arrange(set(weights), more.union(written))
                     return None
                 Pipeline(recipes.for_engines()).in_place(graph)
-                program = Lowered(graph, engine, self._strict)
+                program = Lowered(graph, engine, self._strict, self._check_nan)
             if len(instance.programs) == _KEPT_PROGRAMS:
                 instance.served.clear()
             instance.programs.append((numbers, program))

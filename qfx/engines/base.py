@@ -8,12 +8,17 @@ import torch
 from torch.fx import GraphModule, Node
 
 from qfx.converters import Builder
+from qfx.errors import Error
 
 Runner = Callable[[Sequence[torch.Tensor], Sequence[torch.Tensor]], None]
 """Computes from the inputs into the outputs. All are contiguous, and on the engine's device.
 
 It may be called from several threads at once, and writes to no tensor after it returns.
 """
+
+
+class EngineFailure(Error):
+    """An engine could not compile or run a valid part. PyTorch runs it, with a warning."""
 
 
 class Engine(abc.ABC):

@@ -3,18 +3,20 @@
 import abc
 import dataclasses
 import functools
-import re
 from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from qfx.converters import Network, Window, build
 from qfx.converters.cpu import CpuBuilder
-from qfx.engines.base import Engine, Runner
+from qfx.engines.base import Engine, EngineFailure, Runner
 from qfx.errors import Error
+from qfx.ir import qdq
+from qfx.ir.edit import nodes_in, value_of
 from qfx.ir.qdq import Grid
+from qfx.ir.roles import WEIGHTED, role_of
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -37,20 +39,48 @@ class CpuEngine(Engine):
 
     @abc.abstractmethod
     def load(self, model: bytes) -> Runner:
-        """Compile a serialized ONNX model."""
+        """Compile a serialized ONNX model, or raise `EngineFailure`."""
 
     @abc.abstractmethod
     def int8_kernels(self, model: bytes) -> Iterable[str]:
         """For each int8 kernel that it would run, text with the names of the nodes behind it."""
 
     def compile(self, part: GraphModule) -> Runner:
-        return self.load(build(part, self.builder()).SerializeToString())
+        return self._load_part(build(part, self.builder()).SerializeToString())
+
+    def _load_part(self, model: bytes) -> Runner:
+        try:
+            return self.load(model)
+        except EngineFailure:
+            self._check_options()
+            raise
+
+    def _check_options(self) -> None:
+        """If a model that does nothing fails to compile, the options are at fault."""
+        net = Network(self.builder())
+        try:
+            self.load(net.builder.finish([net.input("x", (1,), torch.float32)]).SerializeToString())
+        except EngineFailure as failure:
+            raise Error(f"{failure}. Check the engine's options, such as `config`.") from failure
+
+    def slow_layers(self, graph: GraphModule) -> dict[Node, str]:
+        return {node: why for node in quantized_layers(graph) if (why := self.why_in_float(node))}
+
+    def why_in_float(self, layer: Node) -> str | None:
+        """Why a layer whose operands are both quantized gets no int8 kernel, if that is known."""
+        integers = [x.args[0] for x in nodes_in(layer.args[:2])]
+        wide = any(value_of(x).dtype.itemsize > 1 for x in integers)
+        return "there are no kernels for 16-bit integers" if wide else None
 
     def int8_multiply_adds(self, part: GraphModule) -> int | None:
         builder: Any = self.builder()
         kernels = self.int8_kernels(build(part, builder).SerializeToString())
-        names = {name for text in kernels for name in re.findall(r"[A-Za-z]+:\d+", text)}
-        return sum(dict(builder.work[name] for name in names if name in builder.work).values())
+        return sum(product.multiply_adds for product in builder.products_in(kernels))
+
+
+def quantized_layers(graph: GraphModule) -> list[Node]:
+    layers = [node for node in graph.graph.nodes if role_of(node) in (*WEIGHTED, "matmul")]
+    return [node for node in layers if all(map(qdq.is_dequantize, node.args[:2]))]
 
 
 @functools.cache

@@ -2,13 +2,14 @@
 
 import collections
 import copy
-import threading
+import os
 from typing import Any, NoReturn
 
 import torch
 from torch import nn
 from torch.fx import Node
 
+from qfx.engines import forking
 from qfx.engines.base import Engine
 from qfx.engines.plan import Plan, Shapes, specialize
 from qfx.errors import Error, warn
@@ -33,8 +34,11 @@ class Lowered(nn.Module):
 
     graph: Module
 
-    def __init__(self, graph: Module, engine: Engine, strict: bool = False) -> None:
+    def __init__(
+        self, graph: Module, engine: Engine, strict: bool = False, check_nan: bool = False
+    ) -> None:
         super().__init__()
+        self._check_nan, self._process = check_nan, os.getpid()
         self.engine, self._device = engine, engine.device()
         self.signature = graph.signature
         graph = graph.to(self._device)
@@ -43,7 +47,6 @@ class Lowered(nn.Module):
             warn(f"{engine.name} computes in float {list_reasons(slow, 1)}.")
         # Not a submodule: programs have copies of the weights, which `.to()` could not follow.
         self.__dict__["graph"] = graph
-        self._lock = threading.Lock()
         self._plans: collections.OrderedDict[Shapes, Plan] = collections.OrderedDict()
         self._served: dict[Shapes, Plan] = {}
         self._dynamic: Plan | None = None
@@ -54,7 +57,15 @@ class Lowered(nn.Module):
 
     @torch.compiler.disable
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if torch._C._is_any_autocast_enabled():  # A program has the graph's own dtypes.
+            with torch._C._DisableAutocast():
+                return self.forward(*args, **kwargs)
+        if self._process != os.getpid():  # After a fork, OpenMP waits for threads that are gone.
+            torch.set_num_threads(1)
+            self._process = os.getpid()
         inputs = self.signature.flatten(args, kwargs)
+        if self._check_nan:
+            self._refuse_nan(inputs)
         if torch.is_grad_enabled() and any(x.requires_grad for x in inputs):
             raise Error(
                 f"An input requires gradients, but {self.engine.name} computes none. "
@@ -68,8 +79,16 @@ class Lowered(nn.Module):
         outputs = plan.run(*(x.to(self._device) for x in inputs))
         return self.signature.unflatten([x.to(home) if torch.is_tensor(x) else x for x in outputs])
 
+    def _refuse_nan(self, inputs: list[torch.Tensor]) -> None:
+        for declared, x in zip(self.signature.inputs, inputs, strict=True):
+            if x.is_floating_point() and x.isnan().any():
+                raise Error(
+                    f"The input {declared.name} holds NaN, which quantization would turn into an "
+                    "ordinary number. Fix the data, or fill it in with `torch.nan_to_num`."
+                )
+
     def _plan(self, shapes: Shapes) -> Plan:
-        with self._lock:
+        with forking.compiling:
             plan = self._plans.get(shapes) or self._dynamic_plan(shapes)
             if plan is None:
                 plan = self._new_plan(shapes)
@@ -91,7 +110,8 @@ class Lowered(nn.Module):
         return dict(list(self._report.reported.values()))
 
     def _new_plan(self, shapes: Shapes | None) -> Plan:
-        return Plan(specialize(self.graph, shapes, self._device), self.engine, self._report)
+        with torch._C._DisableAutocast():
+            return Plan(specialize(self.graph, shapes, self._device), self.engine, self._report)
 
     def _dynamic_plan(self, shapes: Shapes) -> Plan | None:
         if self.engine.static_shapes is None or len(self._plans) < self.engine.static_shapes:
@@ -102,7 +122,8 @@ class Lowered(nn.Module):
         return self._dynamic if self._dynamic and self._dynamic.holds_for(shapes) else None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Lowered":
-        return Lowered(copy.deepcopy(self.graph, memo), self.engine, self._report.strict)
+        graph = copy.deepcopy(self.graph, memo)
+        return Lowered(graph, self.engine, self._report.strict, self._check_nan)
 
     def __reduce__(self) -> NoReturn:
         raise Error("A lowered module cannot be pickled. `qfx.save` its graph, and lower that.")

@@ -10,13 +10,16 @@ from typing import Any
 
 import onnx
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from qfx.converters import Builder
 from qfx.converters.onnx import OnnxBuilder
 from qfx.converters.onnxruntime import OnnxRuntimeBuilder
+from qfx.engines import forking
+from qfx.engines.base import EngineFailure
 from qfx.engines.cpu import CpuEngine, saturates
 from qfx.errors import Error, require, summary
+from qfx.ir.roles import role_of
 
 _CPU = "CPUExecutionProvider"
 # By default it quantizes the float input of a layer whose weights alone are int8.
@@ -81,10 +84,7 @@ class OnnxRuntime(CpuEngine):
                 model, options, providers, enable_fallback=False, disabled_optimizers=_DISABLED
             )
         except Exception as error:  # Its errors have no common class.
-            raise Error(
-                f"ONNX Runtime could not compile the graph: {summary(error)} "
-                "Check the engine's options, or try `engine='openvino'`."
-            ) from error
+            raise _failure("compile", error) from error
         if session.get_providers()[0] != self.provider:
             raise Error(f"{self.provider} did not start. Check its driver and its options.")
         return Session(session)
@@ -95,8 +95,20 @@ class OnnxRuntime(CpuEngine):
             nodes = onnx.load(optimized).graph.node
         return [node.name for node in nodes if node.op_type in _INT8_KERNELS.split()]
 
+    def why_in_float(self, layer: Node) -> str | None:
+        if self.provider != _CPU:
+            return None
+        if role_of(layer) == "conv_transpose":
+            return "it has no int8 transposed convolution"
+        return super().why_in_float(layer)
+
     def int8_multiply_adds(self, part: GraphModule) -> int | None:
         return super().int8_multiply_adds(part) if self.provider == _CPU else None
+
+
+def _failure(verb: str, error: Exception) -> EngineFailure:
+    cause = summary(error).rstrip(". ")
+    return EngineFailure(f"ONNX Runtime could not {verb} the part that holds it: {cause}")
 
 
 class Session:
@@ -106,6 +118,7 @@ class Session:
         self.session = session
         self._inputs = [x.name for x in session.get_inputs()]
         self._outputs = [x.name for x in session.get_outputs()]
+        forking.owns_threads(self)
 
     def __call__(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
         binding = self.session.io_binding()
@@ -115,4 +128,7 @@ class Session:
         ):
             for name, x in zip(names, tensors, strict=True):
                 bind(name, "cpu", 0, x.detach().numpy().dtype, x.shape, x.data_ptr())
-        self.session.run_with_iobinding(binding)
+        try:
+            self.session.run_with_iobinding(binding)
+        except RuntimeError as error:
+            raise _failure("run", error) from error

@@ -10,17 +10,19 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from qfx.converters import Builder, build
-from qfx.converters.cpu import can_saturate
+from qfx.converters import build
+from qfx.converters.cpu import Product, can_saturate
 from qfx.converters.openvino import OpenVinoBuilder
+from qfx.engines import forking
+from qfx.engines.base import EngineFailure, Runner
 from qfx.engines.cache import cached, fingerprint
-from qfx.engines.cpu import CpuEngine, saturates
-from qfx.errors import Error, require
+from qfx.engines.cpu import CpuEngine, quantized_layers, saturates
+from qfx.errors import Error, require, warn
 from qfx.io.atomic import PathLike
-from qfx.ir import qdq
-from qfx.ir.edit import constant_of, value_of
+from qfx.ir.edit import arguments, constant_of
+from qfx.ir.origin import describe
 from qfx.ir.qdq import Grid
-from qfx.ir.roles import WEIGHTED, role_of
+from qfx.ir.roles import role_of
 
 _PRECISIONS = {"float32": "f32", "bfloat16": "bf16"}
 _PRODUCTS = ("Convolution", "Deconvolution", "FullyConnected", "MatMul", "Subgraph")
@@ -32,8 +34,11 @@ def _openvino() -> Any:
     return require("openvino", "The openvino engine")
 
 
-@functools.cache
 def _core() -> Any:
+    """A new one for each program.
+
+    A core keeps the threads of a freed program for the next, and a forked child has none of them.
+    """
     return _openvino().Core()
 
 
@@ -61,7 +66,7 @@ class OpenVINO(CpuEngine):
         if self.precision != "float32":  # The graph has no such rounding to compare with.
             object.__setattr__(self, "verify", False)
 
-    def builder(self) -> Builder:
+    def builder(self) -> OpenVinoBuilder:
         return OpenVinoBuilder(self.name, saturates(OpenVINO))
 
     def _properties(self) -> dict[str, Any]:
@@ -75,19 +80,18 @@ class OpenVINO(CpuEngine):
         }
 
     def load(self, model: bytes) -> "Program":
+        core = _core()
         try:
-            return Program(
-                _core().compile_model(_core().read_model(model), "CPU", self._properties())
-            )
+            return Program(core.compile_model(core.read_model(model), "CPU", self._properties()))
         except RuntimeError as error:
-            raise Error(
-                f"OpenVINO could not compile the graph: {' '.join(str(error).split())[-400:]} "
-                "Check `config`, or try `engine='onnxruntime'`."
-            ) from error
+            raise _failure("compile", error) from error
 
-    def compile(self, part: GraphModule) -> "Program":
-        def make() -> Program:
-            return self.load(build(part, self.builder()).SerializeToString())
+    def compile(self, part: GraphModule) -> Runner:
+        def make() -> Any:
+            builder = self.builder()
+            program: Any = self._load_part(build(part, builder).SerializeToString())
+            self._warn_of_float_kernels(part, builder.products_in(program.int8_kernels()))
+            return program
 
         def make_and_serialize() -> tuple[Program, bytes]:
             program = make()
@@ -106,31 +110,40 @@ class OpenVINO(CpuEngine):
         return cached(self.cache_dir, key, make_and_serialize, restore)
 
     def int8_kernels(self, model: bytes) -> Iterator[str]:
-        for op in self.load(model).compiled.get_runtime_model().get_ops():
-            info = {key: value.astype(str) for key, value in op.get_rt_info().items()}
-            types = [port.get_element_type().get_type_name() for port in op.inputs()]
-            if info["layerType"] in _PRODUCTS and sum(t in ("u8", "i8") for t in types[:2]) == 2:
-                yield info["originalLayersNames"]
+        return self.load(model).int8_kernels()
 
-    def slow_layers(self, graph: GraphModule) -> dict[Node, str]:
-        layers = [node for node in graph.graph.nodes if role_of(node) in (*WEIGHTED, "matmul")]
-        quantized = [node for node in layers if all(map(qdq.is_dequantize, node.args[:2]))]
-        return {node: reason for node in quantized if (reason := _why_in_float(node))}
+    def why_in_float(self, layer: Node) -> str | None:
+        if reason := super().why_in_float(layer):
+            return reason
+        x: Any = layer.args[0]
+        if isinstance(x.args[1], Node) and x.args[1].op == "call_function":
+            return "its input's scale is found at run time. Use engine='onnxruntime'"
+        if saturates(OpenVINO) and _too_wide(layer):
+            return (
+                "its integers are too large for this CPU's int8 kernels, which would saturate. "
+                "Quantize with target='cpu-avx2', or use engine='onnxruntime'"
+            )
+        if role_of(layer) == "conv_transpose":
+            from_zero = x.args[2] == torch.iinfo(x.args[-1]).min
+            if not from_zero or arguments(layer)["groups"] > 1:
+                return "its int8 transposed convolution takes no groups and no negative inputs"
+        return None
+
+    def _warn_of_float_kernels(self, part: GraphModule, in_int8: set[Product]) -> None:
+        """Its choice of kernels also depends on sizes and on the CPU, so read it back."""
+        unforeseen = (describe(x) for x in quantized_layers(part) if not self.why_in_float(x))
+        found = {product.layer for product in in_int8}
+        if slow := [layer for layer in dict.fromkeys(unforeseen) if layer not in found]:
+            more = f" and {len(slow) - 3} more" if len(slow) > 3 else ""
+            warn(
+                f"openvino computes in float {', '.join(slow[:3])}{more}, because it chose no int8 "
+                "kernel for those sizes on this CPU. The result is right, but no faster for it."
+            )
 
 
-def _why_in_float(layer: Node) -> str | None:
-    operands: Any = layer.args[:2]
-    if any(value_of(x.args[0]).dtype.itemsize > 1 for x in operands):
-        return "there are no kernels for 16-bit integers"
-    scale = operands[0].args[1]
-    if isinstance(scale, Node) and scale.op == "call_function":
-        return "its input's scale is found at run time. Use engine='onnxruntime'"
-    if saturates(OpenVINO) and _too_wide(layer):
-        return (
-            "its integers are too large for this CPU's int8 kernels, which would saturate. "
-            "Quantize with target='cpu-avx2', or use engine='onnxruntime'"
-        )
-    return None
+def _failure(verb: str, error: RuntimeError) -> EngineFailure:
+    cause = str(error).strip().splitlines()[-1][:200].rstrip(". ")
+    return EngineFailure(f"OpenVINO could not {verb} the part that holds it: {cause}")
 
 
 def _too_wide(layer: Node) -> bool:
@@ -149,6 +162,16 @@ class Program:
         self.compiled = compiled
         self._tensor = _openvino().Tensor
         self._idle: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        forking.owns_threads(self)
+
+    def int8_kernels(self) -> Iterator[str]:
+        """For each int8 product that it runs, the names of the nodes behind it."""
+        for op in self.compiled.get_runtime_model().get_ops():
+            types = [port.get_element_type().get_type_name() for port in op.inputs()[:2]]
+            if sum(name in ("u8", "i8") for name in types) == 2:
+                info = op.get_rt_info()
+                if info["layerType"].astype(str) in _PRODUCTS:
+                    yield info["originalLayersNames"].astype(str)
 
     def __call__(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
         try:
@@ -159,5 +182,8 @@ class Program:
             request.set_input_tensor(i, self._tensor(x.detach().numpy(), shared_memory=True))
         for i, x in enumerate(outputs):
             request.set_output_tensor(i, self._tensor(x.numpy(), shared_memory=True))
-        request.infer(share_outputs=True)
+        try:
+            request.infer(share_outputs=True)
+        except RuntimeError as error:  # With dynamic shapes, this is where it chooses kernels.
+            raise _failure("run", error) from error
         self._idle.put(request)

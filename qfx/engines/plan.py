@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,7 +14,8 @@ from torch.fx.node import map_arg
 from qfx.converters import Network
 from qfx.converters.partition import partition
 from qfx.converters.table import shape_of
-from qfx.engines.base import Engine, Runner
+from qfx.engines import forking
+from qfx.engines.base import Engine, EngineFailure, Runner
 from qfx.engines.verify import unexplained_sqnr
 from qfx.errors import Error
 from qfx.ir import qdq
@@ -25,6 +25,8 @@ from qfx.ir.origin import describe
 
 Shapes = tuple[Sequence[int], ...]
 Report = Callable[[dict[Node, str]], None]
+
+_VERIFIED_SHAPES = 3  # A program with dynamic shapes chooses its kernels for each.
 
 
 def specialize(graph: Module, shapes: Shapes | None, device: torch.device) -> Module:
@@ -92,17 +94,17 @@ class Plan:
 class Part(nn.Module):
     """A subgraph that the engine runs. It is compiled when it is first called.
 
-    If the engine's first result is wrong, it calls `give_up`, and from then on runs in PyTorch.
+    If the engine fails, or a result that is verified is wrong, it calls `give_up`, and from then on
+    runs in PyTorch.
     """
 
     def __init__(
         self, graph: GraphModule, engine: Engine, give_up: Callable[["Part", str], None]
     ) -> None:
         super().__init__()
-        self._give_up, self._unverified, self._wrong = give_up, engine.verify, False
+        self._give_up, self._given_up = give_up, False
         self.graph, self._engine, self._device = graph, engine, engine.device()
         self._runner: Runner | None = None
-        self._lock = threading.Lock()
         boundary_type = Network(engine.builder()).boundary_type
         inputs = graph.graph.find_nodes(op="placeholder")
         results: Any = graph.graph.output_node().args[0]
@@ -116,9 +118,11 @@ class Part(nn.Module):
             if isinstance(size, sympy.Symbol)
         }
         self._tables = [(i, table) for i, node in enumerate(inputs) for table in _lookups(node)]
+        self._to_verify = engine.verify * (_VERIFIED_SHAPES if self._symbols else 1)
+        self._verified: set[tuple[Shapes, bool]] = set()
 
     def runner(self) -> Runner:
-        with self._lock:
+        with forking.compiling:
             if self._runner is None:
                 self._runner = self._engine.compile(self.graph)
             return self._runner
@@ -126,7 +130,7 @@ class Part(nn.Module):
     def forward(self, *given: torch.Tensor) -> list[torch.Tensor]:
         for i, lookup in self._tables:
             _check_indices(given[i], lookup)
-        if self._wrong:
+        if self._given_up:
             return self._in_pytorch(given)
         inputs = [
             (x if x.dtype == dtype else x.to(dtype)).contiguous()
@@ -136,31 +140,40 @@ class Part(nn.Module):
             torch.empty(self._sizes(shape, given), dtype=dtype, device=self._device)
             for shape, dtype in self._results
         ]
-        (self._runner or self.runner())(inputs, outputs)
+        try:
+            (self._runner or self.runner())(inputs, outputs)
+        except EngineFailure as failure:
+            return self._fall_back(given, str(failure))
         pairs = zip(outputs, self._types, strict=True)
         outputs = [x if x.dtype == dtype else x.to(dtype) for x, dtype in pairs]
-        return self._verified(given, outputs) if self._unverified else outputs
+        return self._verify(given, outputs) if self._to_verify > 0 else outputs
 
     __call__ = forward  # Hooks have no use here, and looking for them takes time.
 
-    def _verified(
+    def _verify(
         self, inputs: Sequence[torch.Tensor], outputs: list[torch.Tensor]
     ) -> list[torch.Tensor]:
-        if any(x.is_floating_point() and x.isnan().any() for x in inputs):
-            return outputs  # A Q has no one result for NaN.
-        if (sqnr := unexplained_sqnr(self.graph, inputs, outputs)) is None:
-            self._unverified = False
+        """Inputs of one value, as in a warm-up, hide most faults. So another check follows them."""
+        key = tuple(x.shape for x in inputs), all(map(_is_constant, inputs))
+        if key in self._verified or any(x.is_floating_point() and x.isnan().any() for x in inputs):
             return outputs
-        self._give_up(
-            self,
-            f"{self._engine.name} computed the part that holds it wrongly, at {sqnr:.1f} dB from "
-            "the graph. Another `engine` may run it",
-        )
-        self._wrong = True
-        return self._in_pytorch(inputs)
+        if (sqnr := unexplained_sqnr(self.graph, inputs, outputs)) is not None:
+            return self._fall_back(
+                inputs,
+                f"{self._engine.name} computed the part that holds it wrongly, at {sqnr:.1f} dB "
+                "from the graph. Another `engine` may run it",
+            )
+        self._verified.add(key)
+        self._to_verify -= not key[1] or len(self._verified) > _VERIFIED_SHAPES
+        return outputs
+
+    def _fall_back(self, inputs: Sequence[torch.Tensor], reason: str) -> list[torch.Tensor]:
+        outputs = self._in_pytorch(inputs)  # If this raises too, the inputs are at fault.
+        self._give_up(self, reason)
+        self._given_up = True
+        return outputs
 
     @torch.no_grad()
-    @torch.autocast("cpu", enabled=False)
     def _in_pytorch(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         return list(self.graph(*inputs))
 
@@ -169,6 +182,10 @@ class Part(nn.Module):
             return shape
         sizes = {s: sympy.Integer(inputs[i].shape[axis]) for s, (i, axis) in self._symbols.items()}
         return [size if isinstance(size, int) else int(size.xreplace(sizes)) for size in shape]
+
+
+def _is_constant(x: torch.Tensor) -> bool:
+    return x.numel() > 1 and bool((x == x[(0,) * x.ndim]).all())
 
 
 def _lookups(node: Node) -> list[Node]:

@@ -1,5 +1,6 @@
 """A model that is being drawn, one line of source at a time."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -57,6 +58,17 @@ class Draft:
         self.lines[name] = expression
         self.tensors[name] = self._evaluate(expression)
         return name
+
+    def takes(self, shape: tuple[int, ...]) -> bool:
+        """Whether the model so far runs on samples of another shape, and keeps the batch axis."""
+        other = copy.copy(self)
+        other.tensors = {"x": torch.zeros(2, *shape)}
+        try:
+            for name, expression in self.lines.items():
+                other.tensors[name] = other._evaluate(expression)
+        except (RuntimeError, AssertionError, ValueError):
+            return False
+        return all(len(x) == 2 for x in other.tensors.values())
 
     def _evaluate(self, source: str) -> Any:
         scope = {"torch": torch, "nn": nn, "F": nn.functional, "self": self._self}

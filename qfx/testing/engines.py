@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import warnings
 from typing import Any
 
 import torch
@@ -54,7 +55,9 @@ def assert_engine_agrees(
 
     def check_nodes(nodes: list[Node], call: Call) -> None:
         if nodes:
-            results = outputs_of(lower(_returning(graph, nodes)), call)
+            with warnings.catch_warnings():  # More outputs can cost a layer its int8 kernel.
+                warnings.filterwarnings("ignore", r"\w+ computes in float")
+                results = outputs_of(lower(_returning(graph, nodes)), call)
             _check_each(graph, call, dict(zip(nodes, results, strict=True)), tolerance)
 
     computed = [n for n in graph.graph.nodes if n.op == "call_function"]

@@ -112,8 +112,8 @@ def folded_norm(d: Draft, x: str) -> str | None:
 
 @_layer
 def affine(d: Draft, x: str) -> str:
-    """A layer with weights, then arithmetic with constants along any one axis."""
-    x = d.line(d.choice(linear, conv)(d, x) or linear(d, x))
+    """A product, then arithmetic with constants along any one axis."""
+    x = d.line(d.choice(linear, conv, matmul)(d, x) or linear(d, x))
     shape = d.shape(x)
     sizes = [shape[axis := d.choice(1, len(shape) - 1)], *[1] * (len(shape) - axis - 1)]
     a, b = (d.attribute(f"nn.Parameter(torch.rand({sizes}) + 0.5)") for _ in range(2))
@@ -262,6 +262,12 @@ def select(d: Draft, x: str) -> str | None:
 
 
 @_layer
+def write_to_slice(d: Draft, x: str) -> str:
+    copy, index = d.line(f"{x}.clone()", private=True), d.choice(":, 0", "..., -1:", ":, ::2")
+    return f"({copy}[{index}].{d.choice('add_(1)', 'mul_(2)', 'zero_()')}, {copy})[1]"
+
+
+@_layer
 def norm(d: Draft, x: str) -> str | None:
     shape = d.shape(x)
     if d.flag() and len(shape) > 2 and math.prod(shape[2:]) > 2:
@@ -288,6 +294,8 @@ def by_parameter(d: Draft, x: str) -> str:
 @_layer
 def attention(d: Draft, x: str) -> str | None:
     shape = d.shape(x)
+    if len(shape) == 4 and max(shape) <= 16:
+        return f"F.scaled_dot_product_attention({x}, {x}, {x}, is_causal={d.flag()})"
     if len(shape) != 3 or max(shape) > 16:
         return None
     if d.flag():

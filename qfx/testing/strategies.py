@@ -69,6 +69,7 @@ def cases(
     max_layers: int = 8,
     max_rank: int = 5,
     one_batch_size: bool = False,
+    shapes: int = 1,
 ) -> Case:
     """Models of one input, with chains, branches and at least one layer with weights.
 
@@ -76,6 +77,8 @@ def cases(
         layers: Names from `LAYERS`, or functions like those there.
         max_rank: Of the input, from 2 to 5.
         one_batch_size: Whether all the batches have the same size.
+        shapes: At least how many different shapes the batches have. They differ in the batch size,
+            and in one more axis if the model takes that.
     """
     if unknown := [layer for layer in layers if isinstance(layer, str) and layer not in LAYERS]:
         raise Error(f"There is no layer {unknown[0]!r}. Use some of: {', '.join(LAYERS)}.")
@@ -100,9 +103,18 @@ def cases(
 
     batch = st.tuples(st.sampled_from(_DATA), st.sampled_from([2] if one_batch_size else [2, 1, 3]))
     drawn = draw(st.lists(batch, min_size=1, max_size=3))
-    batches = [data.format(str([size, *shape])[1:-1]) for data, size in drawn]
+    sized = [(data, (size, *shape)) for data, size in drawn]
+    if shapes > 1:
+        axis = d.integer(1, len(shape))
+        for extra in range(shapes - len({size for _, size in drawn})):
+            longer = (*shape[: axis - 1], shape[axis - 1] + d.integer(0, 4), *shape[axis:])
+            sample = longer if axis > 1 and d.takes(longer) else shape
+            sized.append((sized[extra % len(drawn)][0], (4 + extra, *sample)))
+    batches = [data.format(str(full)[1:-1]) for data, full in sized]
     return Case(
         f"\n{IMPORTS}\n\n{d.source()}\n\n"
+        # An engine's kernels, and so its faults, depend on the number of threads.
+        f"torch.set_num_threads({torch.get_num_threads()})\n"
         f"torch.manual_seed({d.integer(0, 3)})\nmodel = Model().eval()"
         f"{_STATISTICS if 'BatchNorm' in d.source() else ''}\n"
         f"batches = [{', '.join(batches)}]\n"

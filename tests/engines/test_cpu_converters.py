@@ -2,18 +2,8 @@ import pytest
 
 import qfx
 from qfx.converters.table import CONVERTERS
-from qfx.engines.onnxruntime import OnnxRuntime
-from qfx.engines.openvino import OpenVINO
 from tests.converters import harness
-
-
-class DynamicOpenVINO(OpenVINO):
-    static_shapes = 0
-
-
-class DynamicOnnxRuntime(OnnxRuntime):
-    static_shapes = 0
-
+from tests.testing.engines import NO_KERNEL, DynamicOnnxRuntime, DynamicOpenVINO
 
 ENGINES = ["openvino", "onnxruntime"]
 
@@ -24,7 +14,7 @@ def test_float_case_agrees_with_the_model(name, engine):
     harness.check_float(name, engine)
 
 
-@pytest.mark.filterwarnings("ignore:openvino computes in float")
+@pytest.mark.filterwarnings(NO_KERNEL)
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("target", ["cpu-avx2", "cpu-vnni", "qnnpack", "tensorrt"])
 @pytest.mark.parametrize("name", harness.QUANTIZED)

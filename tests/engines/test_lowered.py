@@ -100,6 +100,68 @@ def test_an_op_without_a_converter_stays_in_pytorch_and_is_reported(engine):
         qfx.lower(q, engine=engine, strict=True)
 
 
+def test_autocast_changes_no_call_then_or_later(graph, engine):
+    x = torch.randn(3, 3, 12, 12)
+    expected = qfx.lower(graph, engine=engine)(x)
+    with torch.autocast("cpu"):
+        fast = qfx.lower(graph, engine=engine)
+        results = [fast(x), fast(images()[0])]
+    assert torch.equal(results[0], expected) and torch.equal(fast(x), expected)
+    assert results[1].dtype == fast(images()[0]).dtype == torch.float32
+
+
+def test_nan_in_an_input_is_refused_on_request(graph, engine):
+    fast, x = copy.deepcopy(qfx.lower(graph, engine=engine, check_nan=True)), images()[0]
+    assert fast(x).isfinite().all()
+    x[1, 2, 3, 4] = torch.nan
+    with pytest.raises(qfx.Error, match="input x holds NaN"):
+        fast(x)
+
+
+@pytest.mark.parametrize(
+    "layer", [nn.ConvTranspose2d(8, 8, 2, 2), nn.ConvTranspose2d(8, 8, 3, groups=2)]
+)
+def test_a_quantized_layer_without_an_int8_kernel_is_named(layer, engine):
+    q = qfx.quantize(nn.Sequential(nn.Conv2d(8, 8, 1), layer), torch.randn(2, 8, 8, 8))
+    with pytest.warns(qfx.Warning, match=r"computes in float '1' \(conv_transpose2d\)"):
+        report = qfx.inspect(qfx.lower(q, engine=engine))
+    assert [layer.name for layer in report.in_float] == ["1"]
+    assert report.int8_share == report.executed_int8_share > 0
+
+
+def test_a_layer_is_named_just_if_the_engine_chose_no_int8_kernel_for_it(engine):
+    model = nn.Sequential(nn.Linear(8, 1), nn.Linear(1, 1), nn.Linear(1, 8))
+    fast = qfx.lower(qfx.quantize(model, x := torch.randn(16, 8)), engine=engine)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        fast(x)
+    named = any("computes in float '1' (linear)" in str(one.message) for one in caught)
+    assert named == (qfx.inspect(fast).executed_int8_share < 1) == (engine == "openvino")
+
+
+FORKS = """
+import gc, os, signal, sys, torch, qfx
+torch.set_num_threads(2)
+model, x = torch.nn.Conv2d(16, 16, 3), torch.randn(4, 16, 64, 64)
+q = qfx.quantize(model, x)
+expected, fast = q(x), qfx.lower(q, engine=sys.argv[1], strict=True)
+for _ in range(2):  # Before any call, and after some.
+    if (child := os.fork()) == 0:
+        signal.alarm(60)
+        assert all(torch.allclose(fast(x[:n]), expected[:n], atol=0.05) for n in (4, 3))
+        del fast
+        gc.collect()
+        sys.exit()
+    assert os.waitpid(child, 0)[1] == 0
+    fast(x), qfx.inspect(fast).executed_int8_share
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
+def test_a_forked_child_runs_a_lowered_module_and_exits(engine):
+    run = subprocess.run([sys.executable, "-c", FORKS, engine], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+
+
 def hardest_layers():
     """Weights of one sign on inputs near 255: first all large, then large only in turn."""
     layers = [
@@ -136,9 +198,9 @@ def check_saturation(engine, target):
     xs = tuple(0.9 + 0.1 * torch.rand(2, *shape) for shape in shapes)
     q = qfx.quantize(Together(layers), [xs], target=target, effort=0)
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "openvino computes in float")
+        warnings.filterwarnings("ignore", f"{engine} computes in float")
         fast = qfx.lower(q, engine=engine)
-    found = [sqnr(*pair) for pair in zip(q(*xs), fast(*xs), strict=True)]
+        found = [sqnr(*pair) for pair in zip(q(*xs), fast(*xs), strict=True)]
     assert min(found[: len(layers)]) > 80
     # Behind a second layer, every value may be one step of 127 off. Saturation is far worse.
     assert min(found) > 42

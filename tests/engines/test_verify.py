@@ -7,6 +7,7 @@ from torch import nn
 import qfx
 from qfx.converters.openvino import OpenVinoBuilder
 from qfx.engines.cpu import saturates
+from qfx.engines.onnxruntime import OnnxRuntime
 from qfx.engines.openvino import OpenVINO
 from qfx.engines.verify import unexplained_sqnr
 from qfx.testing import assert_engine_agrees
@@ -22,6 +23,30 @@ class ForgetsSigmoid(OpenVinoBuilder):
 class Faulty(OpenVINO):
     def builder(self):
         return ForgetsSigmoid(self.name, saturates(OpenVINO))
+
+
+class SlightlyOff(OpenVinoBuilder):
+    def unary(self, op, x):
+        return self.node("Mul", super().unary(op, x), self.constant(torch.tensor(self.factor)))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Subtle(OpenVINO):
+    factor: float
+
+    def builder(self):
+        builder = SlightlyOff(self.name, saturates(OpenVINO))
+        builder.factor = self.factor
+        return builder
+
+
+class WritesNonsense(OpenVinoBuilder):
+    def unary(self, op, x):
+        return self.node("NoSuchOp", x)
+
+
+def with_builder(engine, builder):
+    return type("Engine", (engine,), {"builder": lambda self: builder(self.name, False)})()
 
 
 @pytest.fixture
@@ -75,6 +100,38 @@ def test_a_batch_with_nan_does_not_count_as_the_first(graph, x):
     lowered(x * torch.nan)
     with pytest.warns(qfx.Warning, match="wrongly"):
         lowered(x)
+
+
+@pytest.mark.parametrize("quantized, factor, least", [(True, 1.01, 38), (False, 1.001, 55)])
+def test_a_small_fault_is_found_where_rounding_is_smaller_still(quantized, factor, least):
+    model, x = nn.Sequential(nn.Linear(32, 32), nn.Sigmoid()), torch.randn(64, 32)
+    graph = qfx.quantize(model, x) if quantized else qfx.capture(model, x)
+    assert sqnr(graph(x), qfx.lower(graph, engine=Subtle(factor=factor, verify=False))(x)) > least
+    with pytest.raises(qfx.Error, match="wrongly"):
+        qfx.lower(graph, engine=Subtle(factor=factor), strict=True)(x)
+
+
+def test_a_warm_up_on_zeros_does_not_count_as_the_first(x):
+    graph = qfx.quantize(nn.Sequential(nn.Linear(8, 8, bias=False), nn.Tanh()), x, effort=0)
+    lowered = qfx.lower(graph, engine=Subtle(factor=2.0))
+    assert not lowered(torch.zeros_like(x)).any()
+    with pytest.warns(qfx.Warning, match="wrongly"):
+        lowered(x)
+
+
+@pytest.mark.parametrize("engine", [OpenVINO, OnnxRuntime])
+def test_a_part_that_does_not_compile_is_reported_and_runs_in_pytorch(graph, x, engine):
+    lowered = qfx.lower(graph, engine=with_builder(engine, WritesNonsense))
+    with pytest.warns(qfx.Warning, match="PyTorch, not .*could not compile"):
+        assert torch.equal(lowered(x), graph(x))
+    assert qfx.inspect(lowered).partitions == 0
+    with pytest.raises(qfx.Error, match="could not compile"):
+        qfx.lower(graph, engine=with_builder(engine, WritesNonsense), strict=True)(x)
+
+
+def test_a_bad_option_is_an_error_and_not_a_reason_to_run_in_pytorch(graph, x):
+    with pytest.raises(qfx.Error, match=r"NO_SUCH_KEY.*options"):
+        qfx.lower(graph, config={"NO_SUCH_KEY": 1})(x)
 
 
 def test_without_verifying_the_fault_shows(graph, x):

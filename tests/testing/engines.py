@@ -3,13 +3,26 @@
 import pytest
 
 from qfx.engines.migraphx import MIGraphX
+from qfx.engines.onnxruntime import OnnxRuntime
+from qfx.engines.openvino import OpenVINO
 from tests.engines import migraphx_library, tensorrt_engines
+
+NO_KERNEL = "ignore:(openvino|onnxruntime) computes in float:qfx.Warning"
+"""For tests of results. Which odd layers get an int8 kernel depends on the CPU."""
 
 TARGETS = [
     "cpu",
     pytest.param("migraphx", marks=migraphx_library.needed),
     pytest.param("tensorrt", marks=tensorrt_engines.needs_tensorrt),
 ]
+
+
+class DynamicOpenVINO(OpenVINO):
+    static_shapes = 0
+
+
+class DynamicOnnxRuntime(OnnxRuntime):
+    static_shapes = 0
 
 
 def engines_for(target):

@@ -9,11 +9,17 @@ from hypothesis import strategies as st
 import qfx
 from qfx import passes as P
 from qfx import testing as T
-from tests.testing.engines import TARGETS, engines_for
+from tests.testing.engines import (
+    NO_KERNEL,
+    TARGETS,
+    DynamicOnnxRuntime,
+    DynamicOpenVINO,
+    engines_for,
+)
 from tests.testing.profile import examples
 
 ENGINES = ("openvino", "onnxruntime")
-pytestmark = pytest.mark.filterwarnings("ignore:.*saturate:qfx.Warning", "ignore:torch.quantize")
+pytestmark = pytest.mark.filterwarnings(NO_KERNEL, "ignore:torch.quantize")
 
 
 @pytest.fixture
@@ -75,6 +81,23 @@ def test_a_quantized_graph_survives_saving_and_the_cpu_engines_agree(
         T.assert_round_trips(graph, case.batches)
         for engine in ENGINES:
             T.assert_engine_agrees(graph, case.batches[:1], engine=engine, strict=True)
+
+
+@examples(20)
+@given(
+    case=T.cases(shapes=6),
+    target=T.targets(),
+    engine=st.sampled_from([DynamicOpenVINO, DynamicOpenVINO, DynamicOnnxRuntime]),
+    threads=st.integers(1, 2),
+)
+def test_a_program_with_dynamic_shapes_agrees_at_every_shape(fresh, case, target, engine, threads):
+    with fresh(case):
+        assert len({x.shape for x in case.batches}) >= 6
+        graph = qfx.quantize(case.model, case.batches, target=target, effort=0)
+        T.assert_engine_agrees(graph, case.batches, engine=engine(threads=threads), strict=True)
+        verified = qfx.lower(graph, engine=engine(threads=threads), strict=True)
+        for x in case.batches:
+            verified(x)
 
 
 @pytest.mark.parametrize("target", TARGETS[1:])
