@@ -429,6 +429,13 @@ def test_what_openvino_fuses_wrongly_is_kept_from_it(name, everywhere):
     assert_engine_agrees(qfx.capture(model, batches[0]), batches[:1], engine="openvino")
 
 
+def test_a_shift_for_each_row_after_a_linear_layer_holds_at_every_batch_size():
+    model = Function(lambda x, a, p: a(x) - p, nn.Linear(3, 6), torch.rand(3, 1, 1, 1) + 0.5)
+    batches = [torch.rand(size, 3, 5, 4, 3) for size in (1, 4, 7, 8)]
+    lowered = qfx.lower(graph := qfx.quantize(model, batches), engine=DynamicOpenVINO(verify=False))
+    assert min(sqnr(graph(x), lowered(x)) for x in batches) > 60
+
+
 def test_a_clamp_between_two_grids_keeps_its_exact_bounds():
     model = nn.Sequential(nn.Linear(6, 6), nn.Hardtanh(), nn.Linear(6, 6))
     forward = Function(lambda x, m: (m[2](m[1](y := m[0](x))), y), model)

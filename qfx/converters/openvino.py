@@ -82,15 +82,27 @@ class OpenVinoBuilder(CpuBuilder):
         return self._apart(x) if x.handle in self._dequantized else x
 
     def model(self) -> onnx.ModelProto:
-        """With dynamic shapes, it may apply a product's scale once for each of its readers."""
-        readers = self.readers() if self._symbols else {}
-        nodes, self._nodes = self._nodes, []
+        """Two workarounds depend on how many nodes read a tensor, which is known only now."""
+        readers, nodes, self._nodes = self.readers(), self._nodes, []
         for node in nodes:
+            if node.op == "Conv" and len(readers[node.inputs[0]]) == 1:
+                self._skip_first(node.inputs, node.attributes)
             self._nodes.append(node)
-            several = len(readers.get(node.output, ())) > 1
+            # With dynamic shapes, it may apply a product's scale once for each of its readers.
+            several = self._symbols and len(readers[node.output]) > 1
             if several and node.op in ("MatMul", "Conv") and node.output in self._scaled:
                 redirect(readers[node.output], node.output, self._barrier(node.output))
         return super().model()
+
+    def _skip_first(self, inputs: list[str], conv: dict[str, Any]) -> None:
+        """It moves a lone pointwise conv's stride into the DQ, and then gets no int8 kernel."""
+        stride = conv.get("strides", (1,))
+        if max(stride) > 1 and max(conv["kernel_shape"]) == 1 and not any(conv["pads"]):
+            inputs[0], conv["strides"] = self._every(inputs[0], stride), (1,) * len(stride)
+
+    def _every(self, x: str, stride: Sequence[int]) -> str:
+        bounds = [0] * len(stride), [2**31 - 1] * len(stride), range(2, 2 + len(stride)), stride
+        return self.node("Slice", x, *map(self._integers, bounds))
 
     def quantize(self, x: Value, grid: Grid) -> str:
         """It moves arithmetic with constants into the ends of the next Q's range.
@@ -172,8 +184,7 @@ class OpenVinoBuilder(CpuBuilder):
         if not sliced:
             return result
         self._counted(result, x.shape[0], *window.counts(x.shape[2:]), *weight.shape)
-        bounds = [0] * rank, [2**31 - 1] * rank, range(2, 2 + rank), window.stride
-        return self.node("Slice", result, *map(self._integers, bounds))
+        return self._every(result, window.stride)
 
     def _repeated(self, x: Value, times: int) -> Value:
         channels = self.constant(torch.arange(x.shape[1]).repeat_interleave(times))
@@ -222,9 +233,16 @@ class OpenVinoBuilder(CpuBuilder):
         return self._barrier(result) if extreme else result
 
     def binary(self, op: str, a: Value, b: Value) -> str:
-        by_channel = any(x.constant is not None and x.constant.numel() > 1 for x in (a, b))
+        by_channel = [x for x in (a, b) if x.constant is not None and x.constant.numel() > 1]
         if by_channel:
-            a, b = (self._apart(x) if x.handle in self._no_vectors else x for x in (a, b))
+            # With dynamic shapes, a linear layer misreads a fused constant for each row, too.
+            by_row = self._symbols and by_channel[0].shape[-1] == 1
+            a, b = (
+                self._apart(x)
+                if x.handle in self._no_vectors or (by_row and x.handle in self._scaled)
+                else x
+                for x in (a, b)
+            )
         result = super().binary(op, a, b)
         if by_channel:
             self._unfusable.add(result)

@@ -90,7 +90,8 @@ class OpenVINO(CpuEngine):
         def make() -> Any:
             builder = self.builder()
             program: Any = self._load_part(build(part, builder).SerializeToString())
-            self._warn_of_float_kernels(part, builder.products_in(program.int8_kernels()))
+            kernels = [builder.products_in([names]) for names in program.int8_kernels()]
+            self._warn_of_float_kernels(part, kernels)
             return program
 
         def make_and_serialize() -> tuple[Program, bytes]:
@@ -129,11 +130,12 @@ class OpenVINO(CpuEngine):
                 return "its int8 transposed convolution takes no groups and no negative inputs"
         return None
 
-    def _warn_of_float_kernels(self, part: GraphModule, in_int8: set[Product]) -> None:
+    def _warn_of_float_kernels(self, part: GraphModule, kernels: list[set[Product]]) -> None:
         """Its choice of kernels also depends on sizes and on the CPU, so read it back."""
         unforeseen = (describe(x) for x in quantized_layers(part) if not self.why_in_float(x))
-        found = {product.layer for product in in_int8}
-        if slow := [layer for layer in dict.fromkeys(unforeseen) if layer not in found]:
+        found = {product.layer for products in kernels for product in products}
+        slow = [layer for layer in dict.fromkeys(unforeseen) if layer not in found]
+        if len(slow) > kernels.count(set()):  # A fused kernel can lose the names of its nodes.
             more = f" and {len(slow) - 3} more" if len(slow) > 3 else ""
             warn(
                 f"openvino computes in float {', '.join(slow[:3])}{more}, because it chose no int8 "

@@ -28,7 +28,11 @@ def test_every_layer_runs_on_an_int8_kernel(graph, engine):
     assert (report.executed_int8_share, report.partitions, report.in_pytorch) == (1, 1, ())
 
 
-@pytest.mark.parametrize("layer", [nn.Conv2d(8, 8, 3), nn.Linear(8, 8)], ids=["conv", "linear"])
+@pytest.mark.parametrize(
+    "layer",
+    [nn.Conv2d(8, 8, 3), nn.Conv2d(8, 8, 1, 2), nn.Conv2d(8, 16, 3, groups=8), nn.Linear(8, 8)],
+    ids=str,
+)
 def test_a_layer_with_a_float_result_runs_on_an_int8_kernel(layer, engine):
     q = qfx.quantize(nn.Sequential(layer, nn.SiLU()), torch.randn(2, 8, 8, 8))
     assert qfx.inspect(qfx.lower(q, engine=engine)).executed_int8_share == 1

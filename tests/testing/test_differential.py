@@ -3,12 +3,14 @@
 import contextlib
 
 import pytest
-from hypothesis import assume, given
+from hypothesis import assume, given, reject
 from hypothesis import strategies as st
+from hypothesis.errors import UnsatisfiedAssumption
 
 import qfx
 from qfx import passes as P
 from qfx import testing as T
+from qfx.io.batches import ShapeMismatch
 from tests.testing.engines import (
     NO_KERNEL,
     TARGETS,
@@ -31,9 +33,13 @@ def fresh():
     def checking(case):
         model = case.source.partition("torch.manual_seed")[0]
         assume(failed or model not in passed)
-        failed.append(case)
-        yield
-        failed.pop()
+        try:
+            yield
+        except UnsatisfiedAssumption:
+            raise
+        except Exception:
+            failed.append(case)
+            raise
         passed.add(model)
 
     yield checking
@@ -93,7 +99,10 @@ def test_a_quantized_graph_survives_saving_and_the_cpu_engines_agree(
 def test_a_program_with_dynamic_shapes_agrees_at_every_shape(fresh, case, target, engine, threads):
     with fresh(case):
         assert len({x.shape for x in case.batches}) >= 6
-        graph = qfx.quantize(case.model, case.batches, target=target, effort=0)
+        try:
+            graph = qfx.quantize(case.model, case.batches, target=target, effort=0)
+        except ShapeMismatch:  # `torch.export` fixes some sizes, such as an adaptive pool's input.
+            reject()
         T.assert_engine_agrees(graph, case.batches, engine=engine(threads=threads), strict=True)
         verified = qfx.lower(graph, engine=engine(threads=threads), strict=True)
         for x in case.batches:
