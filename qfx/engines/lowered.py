@@ -74,10 +74,11 @@ class Lowered(nn.Module):
         shapes = tuple([x.shape for x in inputs])
         plan = self._served.get(shapes) or self._plan(shapes)
         if all(x.device == self._device for x in inputs):
-            return self.signature.unflatten(plan.run(*inputs))
+            return self.signature.unflatten(plan.run(*inputs), args, kwargs)
         home = inputs[0].device
         outputs = plan.run(*(x.to(self._device) for x in inputs))
-        return self.signature.unflatten([x.to(home) if torch.is_tensor(x) else x for x in outputs])
+        outputs = [x.to(home) if torch.is_tensor(x) else x for x in outputs]
+        return self.signature.unflatten(outputs, args, kwargs)
 
     def _refuse_nan(self, inputs: list[torch.Tensor]) -> None:
         for declared, x in zip(self.signature.inputs, inputs, strict=True):
