@@ -20,7 +20,8 @@ class Seen(enum.IntEnum):
 
     NO_ROWS = 0
     ZEROS = 1
-    VALUES = 2
+    ONE_ROW = 2  # The same one, over and over.
+    VALUES = 3
 
 
 def qparams(spec: Spec, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
@@ -62,6 +63,8 @@ class Observer(nn.Module):
         self.calls = 0
         self.frozen = False
         self._seen: dict[int, Seen] = {}
+        self._first: dict[int, tuple[float, float, float | None]] = {}
+        self.saw_change = False
         self.register_buffer("low", torch.tensor(torch.inf))
         self.register_buffer("high", torch.tensor(-torch.inf))
 
@@ -76,7 +79,11 @@ class Observer(nn.Module):
         self.frozen = True
 
     def forward(self, x: Tensor) -> Tensor:
-        seen = Seen.NO_ROWS
+        return self._observe(x, x)
+
+    def _observe(self, x: Tensor, whole: Tensor) -> Tensor:
+        """`x` may be a part of the `whole` tensor that holds its extremes."""
+        seen, place = Seen.NO_ROWS, self.calls % self.calls_per_batch
         if x.numel() and not self.frozen:
             data = x.detach().float()
             low, high = _extremes(data, self.spec.axis)
@@ -86,13 +93,29 @@ class Observer(nn.Module):
                     f"{'NaN' if low.isnan().any() else 'infinity'} at {self.watching}, which is "
                     "to be quantized. Fix the data, or keep that layer in float with `exclude=`."
                 )
-            seen = Seen.VALUES if bool(low.any() | high.any()) else Seen.ZEROS
+            seen = self._classify(place, whole.detach(), float(low.min()), float(high.max()))
             low, high = low.minimum(self.low.to(x.device)), high.maximum(self.high.to(x.device))
             self.update(data, low, high)
             self.low, self.high = low, high
-        self._note(self.calls % self.calls_per_batch, seen)
+        self._note(place, seen)
         self.calls += 1
         return x
+
+    def _classify(self, place: int, x: Tensor, low: float, high: float) -> Seen:
+        row, x = None, torch.atleast_2d(x)
+        alike = self._first.get(place, (low, high))[:2] == (low, high)
+        self.saw_change |= not alike
+        repeats = alike and self._seen.get(place) != Seen.VALUES and torch.equal(x[0], x[-1])
+        if repeats and bool((x == x[0]).all()):
+            # A weighted sum stands for the row, which could be too large to keep.
+            row = float(
+                x[0].flatten().float() @ torch.linspace(1, 2, x[0].numel(), device=x.device)
+            )
+        zeros = low == high == 0
+        first = self._first.setdefault(place, (low, high, 0.0 if zeros else row))
+        if zeros and alike:
+            return Seen.ZEROS
+        return Seen.ONE_ROW if row is not None and row == first[2] else Seen.VALUES
 
     def _note(self, place: int, seen: Seen) -> None:
         self._seen[place] = max(seen, self._seen.get(place, seen))
@@ -112,8 +135,11 @@ class Observer(nn.Module):
         self.low = self.low.to(device).minimum(other.low.to(device))
         self.high = self.high.to(device).maximum(other.high.to(device))
         self.calls += other.calls
+        self.saw_change |= other.saw_change
         for place, seen in other._seen.items():
-            self._note(place, seen)
+            same = self._first.get(place) in (None, other._first.get(place)) or seen == Seen.NO_ROWS
+            self._note(place, seen if same else Seen.VALUES)
+        self._first = other._first | self._first
 
     def range(self) -> tuple[Tensor, Tensor]:
         return self.low, self.high

@@ -40,7 +40,7 @@ class Tails(Observer):
         flat = in_memory_order(x.detach())
         cut = 0 if len(flat) <= _SMALL else len(flat) // _SET * _SET
         sets, rest = flat[:cut].view(_SET, -1), flat[cut:]
-        super().forward(torch.stack([torch.cat([f(0), rest]) for f in (sets.amin, sets.amax)]))
+        self._observe(torch.stack([torch.cat([f(0), rest]) for f in (sets.amin, sets.amax)]), x)
         self.total += len(flat)
         self.nonzero += int(sets[:, ::_SET].count_nonzero()) * _SET + int(rest.count_nonzero())
         return x

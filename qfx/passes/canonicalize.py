@@ -76,8 +76,7 @@ class Canonicalize(Pass):
         for node in list(reversed(graph.graph.nodes)):
             if schema_of(node) is None:
                 continue
-            rewrite = _RENAMINGS.get(node.target)
-            if rewrite := rewrite or (not annotation_of(node) and _REWRITES.get(node.target)):
+            if rewrite := (_RENAMINGS if annotation_of(node) else _REWRITES).get(node.target):
                 rewrite(
                     node, **{f"{k}_" if k == "self" else k: v for k, v in arguments(node).items()}
                 )
@@ -197,6 +196,7 @@ _RENAMINGS: dict[Any, Callable[..., None]] = {
     **{conv.padding: _named_padding for conv in _CONV.values()},
 }
 _REWRITES: dict[Any, Callable[..., None]] = {
+    **_RENAMINGS,
     aten.addmm.default: _addmm,
     aten.baddbmm.default: lambda node, **given: _product_and_sum(node, *given.values()),
     aten.einsum.default: einsum_to_matmul,

@@ -20,8 +20,9 @@ aten = torch.ops.aten
 _REASONS = {
     Seen.NO_ROWS: "calibration reached it with no rows",
     Seen.ZEROS: "calibration reached it with only zeros",
+    Seen.ONE_ROW: "calibration reached it with the same values every time",
 }
-_DOWNSTREAM = "calibration reached it only through a layer that saw no rows, or only zeros"
+_DOWNSTREAM = "calibration reached it only through a layer that has no range"
 _SHAPE_ONLY = {aten.sym_size, aten.zeros_like, aten.ones_like, aten.full_like}
 _SHAPE_ONLY |= {aten.new_zeros, aten.new_ones, aten.new_full}
 
@@ -52,11 +53,13 @@ def find(graph: GraphModule) -> Uncalibrated:
     sites = collections.defaultdict(list)
     for node, observer in observers.items():
         sites[observer].append(node)
+    # Zeros behind a norm are its bias. One row is no sign of that if all the data is one row.
+    varied = any(observer.saw_change for observer in sites)
     blank = {
         node: _REASONS[seen]
         for observer, nodes in sites.items()
         for node, seen in zip(nodes, observer.seen_at(len(nodes)), strict=True)
-        if seen in _REASONS
+        if seen < Seen.ONE_ROW or (seen == Seen.ONE_ROW and varied and _feeds_layer(node))
     }
     found = Uncalibrated({}, {})
     if not blank:
@@ -75,13 +78,26 @@ def find(graph: GraphModule) -> Uncalibrated:
         values = [x for x in inputs if is_float(x) or isinstance(value_of(x), list | tuple)]
         zeros = [blank[x] for x in operands if x in blank and x in varying]
         unseen = all(x in behind or x in blank for x in values)
-        if zeros or (unseen and behind.intersection(values)):
+        zeros = [why for why in zeros if why != _REASONS[Seen.ONE_ROW] or unseen]
+        scaled = role_of(node) == "mul" and any(x in behind and _is_result(x) for x in values)
+        if zeros or scaled or (unseen and behind.intersection(values)):
             behind.add(node)
         if node in observers and not observers[node].frozen and (node in blank or node in behind):
             found.calls[node] = blank.get(node, _DOWNSTREAM)
         if reasons := [found.calls[x] for x in operands if x in found.calls]:
             found.layers[node] = reasons[0]
     return found
+
+
+def _feeds_layer(call: Node) -> bool:
+    return any(role_of(user) in WEIGHTED and user.args[0] is call for user in call.users)
+
+
+def _is_result(x: Node) -> bool:
+    """Whether this is a layer's result at its full size, unlike a gate such as its sigmoid."""
+    while x.op == "call_module" or role_of(x) in ("relu", "gate", "dropout", "reshape"):
+        x = x.all_input_nodes[0]
+    return role_of(x) in WEIGHTED
 
 
 def keep_in_float(graph: GraphModule) -> None:

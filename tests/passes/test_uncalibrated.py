@@ -109,3 +109,35 @@ def test_the_reference_target_warns_and_stays_equal_to_the_reference():
     with pytest.warns(qfx.Warning, match="wrong on other data"):
         graph = qfx.quantize(model, batches, target="qnnpack")
     testing.assert_same_quantization(testing.fx_reference(model, batches), graph, usual())
+
+
+@pytest.mark.parametrize("effort", [0, 1])
+@pytest.mark.parametrize(
+    "expert",
+    [
+        lambda x, routed, norm, a, b: b(a(norm(routed)).relu()),
+        lambda x, routed, norm, a, b: b(a(routed) * x.sigmoid()),
+    ],
+)
+@torch.no_grad()
+def test_zeros_are_noticed_behind_a_norms_bias_and_a_gate(expert, effort):
+    def forward(x, common, *parts):
+        chosen = is_rare(x)[:, None]
+        return common(x * ~chosen) + expert(x, x * chosen, *parts)
+
+    norm = nn.LayerNorm(16)
+    norm.bias.normal_(std=0.05)
+    model = Function(forward, nn.Linear(16, 16), norm, nn.Linear(16, 16), nn.Linear(16, 16))
+    with pytest.warns(qfx.Warning, match="part2"):
+        graph = qfx.quantize(model, usual(), effort=effort)
+    x = torch.randn(8, 16).index_fill(1, torch.arange(6), 1.5)
+    assert [layer.name for layer in qfx.inspect(graph).in_float] == ["part2", "part3"]
+    assert sqnr(model(x), graph(x)) > 40
+
+
+@pytest.mark.parametrize(
+    "batches", [[torch.ones(4, 16)] * 3, list(torch.eye(16).split(1)), [torch.randn(1, 16)]]
+)
+def test_plain_data_that_repeats_itself_still_calibrates(batches):
+    graph = qfx.quantize(nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 4)), batches)
+    assert qfx.inspect(graph).int8_share == 1

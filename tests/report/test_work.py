@@ -107,3 +107,18 @@ def test_a_branch_that_is_excluded_or_never_taken_stays_in_float():
     x = 100 + torch.randn(3, 8)
     for graph in (never_taken, qfx.quantize(model, batches(), exclude="part1")):
         torch.testing.assert_close(graph(x), model(x))
+
+
+@torch.no_grad()
+def test_a_cond_within_a_cond_is_quantized_too():
+    def forward(x, a, b, c):
+        def inner():
+            return torch.cond(x[0, 1] > 0, lambda: a(x).relu_(), lambda: b(x), ())
+
+        return torch.cond(x[0, 0] > 0, inner, lambda: c(x), ())
+
+    model, data = Function(forward, *(nn.Linear(8, 6) for _ in range(3))), batches()
+    graph = qfx.quantize(model, data)
+    assert [layer.precision for layer in qfx.inspect(graph).layers] == ["int8"] * 3
+    lowered = qfx.lower(graph, strict=True)
+    assert min(sqnr(model(x), lowered(x)) for x in data) > 28
