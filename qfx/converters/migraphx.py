@@ -21,7 +21,11 @@ _RENAMED = {"round": "nearbyint", "eq": "equal", "lt": "less"}
 _RENAMED |= {"and": "logical_and", "or": "logical_or"}
 _AVERAGE, _MAX = 0, 1
 _INTEGERS = Grid(torch.tensor(1.0), torch.tensor(0), None, -128, 127, torch.int8)
-_OPAQUE_VIEW: list[tuple[str, dict[str, list[int]]]] = [
+_ENDS_EPILOGUE = {"quantizelinear", "convolution", "convolution_backwards", "dot", "pooling"}
+_ENDS_EPILOGUE |= {"concat", "gather", "softmax"}
+_ENDS_EPILOGUE |= {f"reduce_{op}" for op in ("sum", "mean", "min", "max")}
+Op = tuple[str, dict[str, list[int]]]
+_OPAQUE_VIEW: list[Op] = [
     ("unsqueeze", {"axes": [0]}),
     ("step", {"axes": [0], "steps": [2]}),
     ("squeeze", {"axes": [0]}),
@@ -39,6 +43,8 @@ class Instruction:
     operands: tuple["Operand", ...]
     attributes: dict[str, Any]
     label: str
+    in_epilogue: bool = False
+    """Whether it is an int8 convolution, or can be computed in the kernel of one."""
 
 
 Operand = Value | Instruction
@@ -68,14 +74,22 @@ class MIGraphXBuilder(Builder):
 
     def __init__(self, precision: torch.dtype | None = None) -> None:
         self.precision = precision
-        self._instructions: list[Instruction] = []
+        self._instructions: dict[Instruction, int] = {}
         self._numbers: dict[str, Instruction] = {}
-        self._rounded: set[Instruction] = set()
+        # These get an opaque view: always, or if they have more than one reader.
+        self._written: set[Instruction] = set()
+        self._written_if_shared: set[Instruction] = set()
 
     def add(self, op: str, *operands: Operand, **attributes: Any) -> Instruction:
         inputs = [x.handle if isinstance(x, Value) else x for x in operands]
-        self._instructions.append(Instruction(op, inputs, operands, attributes, self.label))
-        return self._instructions[-1]
+        joins = op not in _ENDS_EPILOGUE and any(x.in_epilogue for x in inputs)
+        made = Instruction(op, inputs, operands, attributes, self.label, joins)
+        self._instructions[made] = len(self._instructions)
+        return made
+
+    def _end_epilogues(self, *xs: Value) -> None:
+        """A reduction or a concat would draw these ops to itself, and be handed int32 sums."""
+        self._written.update(x.handle for x in xs if x.handle.in_epilogue)
 
     def _type(self, dtype: torch.dtype) -> int:
         if dtype not in DTYPES:
@@ -112,8 +126,8 @@ class MIGraphXBuilder(Builder):
                 made[one] = program.add_literal(**one.attributes)
             elif one in readers:
                 made[one] = program.add(one.op, [made[x] for x in one.inputs], one.attributes)
-                # A kernel that wrote both floats and integers could not join a convolution.
-                if one in self._rounded and readers[one] > 1:
+                shared = one in self._written_if_shared and readers[one] > 1
+                if shared or one in self._written:
                     for op, attributes in _OPAQUE_VIEW:
                         made[one] = program.add(op, [made[one]], attributes)
         program.add_return([made[x] for x in results])
@@ -147,8 +161,8 @@ class MIGraphXBuilder(Builder):
         if _commutes(made := x.handle, grid):
             moved = [self.quantize(operand, grid) for operand in made.operands]
             return self.add(made.op, *moved, **made.attributes)
-        if x.source is None:
-            self._rounded.add(made)
+        if x.source is None:  # A kernel that wrote floats too could not join a convolution.
+            self._written_if_shared.add(made)
         # If a Q's input has a second reader, `simplify_qdq` would give that one rounded values too.
         source = self.add("contiguous", self.cast(x, torch.float32))
         if x.dtype == torch.float16 and grid.zero_point.any():
@@ -161,7 +175,7 @@ class MIGraphXBuilder(Builder):
         return self.add("quantizelinear", source, *self._grid(grid, x.shape))
 
     def _dequantize(
-        self, x: Value, grid: Grid, dtype: torch.dtype, stored: bool = False
+        self, x: Value, grid: Grid, dtype: torch.dtype, through: Sequence[Op] = ()
     ) -> Instruction:
         integers = x.handle
         if grid.dtype == torch.uint8:  # It has no uint8 kernels, so shift to the same grid in int8.
@@ -169,14 +183,14 @@ class MIGraphXBuilder(Builder):
                 x, dataclasses.replace(_INTEGERS, zero_point=torch.tensor(-128))
             )
             grid = dataclasses.replace(grid, zero_point=grid.zero_point - 128, dtype=torch.int8)
-        for op, attributes in _OPAQUE_VIEW if stored else ():
+        for op, attributes in through:
             integers = self.add(op, integers, **attributes)
         result = self.add("dequantizelinear", integers, *self._grid(grid, x.shape))
         return self._convert(result, torch.float32, dtype)
 
     def dequantize(self, x: Value, grid: Grid, dtype: torch.dtype) -> Instruction:
         if grid.axis is None:
-            return self._dequantize(x, grid, dtype, stored=x.constant is None)
+            return self._dequantize(x, grid, dtype, _OPAQUE_VIEW if x.constant is None else ())
         # `simplify_qdq` takes any vector of the right length for the output channels' scales, even
         # one along another axis. So only `_factor` shows it a per-channel DQ.
         scale, zero_point = self._grid(grid, x.shape, torch.float32)
@@ -203,15 +217,32 @@ class MIGraphXBuilder(Builder):
     def unary(self, op: str, x: Value) -> Instruction:
         return self.add(_RENAMED.get(op, op), x)
 
+    def _last_kept_in_kernel(self, *xs: Value) -> list[Operand]:
+        """Of two quantized operands, the later is rounded but not written: its kernel goes on."""
+        sources = [x.source for x in xs if x.source and x.source[1].axis is None]
+        if len(sources) < len(xs) or any(integers.constant is not None for integers, _ in sources):
+            return list(xs)
+        last = max(sources, key=lambda source: self._instructions[source[0].handle])
+        self._written_if_shared.add(last[0].handle)
+        # `simplify_qdq` keeps a Q/DQ pair around a `contiguous`, and the next pass drops that.
+        kept = self._dequantize(*last, xs[0].dtype, [("contiguous", {})])
+        return [kept if x.source is last else x for x in xs]
+
     def binary(self, op: str, a: Value, b: Value) -> Instruction:
         shape = broadcast_shape(a.shape, b.shape)
-        x, y = self._spread(a, shape), self._spread(b, shape)
+        x, y = (self._spread(z, shape) for z in self._last_kept_in_kernel(a, b))
         if op == "eq" and a.dtype.is_floating_point:
             # Its own `equal` allows for rounding, and tells infinity from itself.
             unequal = self._test("less", x, y)
             for other in (self._test("less", y, x), self._test("isnan", x), self._test("isnan", y)):
                 unequal = self.add("logical_or", unequal, other)
             return self.add("not", unequal)
+        if op in ("min", "max") and a.dtype.is_floating_point and b.constant is not None:
+            # The MLIR fusion takes a clip into a convolution's kernel, but not a min or a max.
+            end = self._filled(
+                torch.tensor(math.inf if op == "max" else -math.inf).to(a.dtype), shape
+            )
+            return self.add("clip", x, *((y, end) if op == "max" else (end, y)))
         if op == "div" and a.dtype == torch.int64:  # A GPU holds these as floats.
             x, y = (self._convert(z, a.dtype, torch.float64) for z in (x, y))
             quotient = self.add("div", self.add("sub", x, self.add("mod", x, y)), y)
@@ -227,6 +258,7 @@ class MIGraphXBuilder(Builder):
         return self.add("where", *(self._spread(x, shape) for x in (condition, a, b)))
 
     def reduce(self, op: str, x: Value, axes: Sequence[int]) -> Instruction:
+        self._end_epilogues(x)
         result = self.add(f"reduce_{op}", x, axes=axes)
         if op in ("sum", "mean") or not x.dtype.is_floating_point:
             return result
@@ -257,6 +289,7 @@ class MIGraphXBuilder(Builder):
             dilation=window.dilation,
             group=groups,
         )
+        result.in_epilogue = bool(x.source and weight.source)
         return self._biased(
             result, bias, (x.shape[0], weight.shape[0], *window.counts(x.shape[2:]))
         )
@@ -305,6 +338,7 @@ class MIGraphXBuilder(Builder):
         return result if step == 1 else self.add("step", result, axes=[axis], steps=[step])
 
     def concat(self, xs: Sequence[Value], axis: int) -> Instruction:
+        self._end_epilogues(*xs)
         return self.add("concat", *xs, axis=axis)
 
     def gather(self, x: Value, indices: Value, axis: int) -> Instruction:
@@ -338,5 +372,6 @@ class MIGraphXBuilder(Builder):
         variance = self.add("add", variance, self._filled(torch.tensor(eps).float(), x.shape))
         result = self.add("div", centred, self.add("sqrt", variance))
         result = self._convert(result, torch.float32, x.dtype)
+        result.in_epilogue = False
         result = self.add("mul", result, self._spread(weight, x.shape))
         return self.add("add", result, self._spread(bias, x.shape))

@@ -16,6 +16,7 @@ from qfx.ir.origin import Pattern, select
 from qfx.ir.roles import WEIGHTED, channel_axis, check_role, role_of
 from qfx.ir.spec import Spec
 from qfx.passes.base import Pass
+from qfx.passes.fused_attention import attention_products
 from qfx.targets import TARGET, Target, get_target
 
 # The roles whose kernels can apply an activation to their result.
@@ -57,11 +58,13 @@ class Annotate(Pass):
         target = graph.meta[TARGET] = get_target(self.target)
         excluded = select(graph, self.exclude)  # type: ignore[arg-type]
         able, masked = [], set() if target.fx_exact else masked_scores(graph.graph)
+        attention = attention_products(graph.graph) if target.attention == "float" else set()
         for node in graph.graph.nodes:
             if role_of(node) is None or annotation_of(node):
                 continue
             check_role(node, {*target.anchors, *target.followers, *target.shared, *target.fused})
             reason = "it works with an attention mask" if node in masked else None
+            reason = "the engine fuses attention in float" if node in attention else reason
             reason = f"excluded by {excluded[node]!r}" if node in excluded else reason
             reason = reason or _obstacle(node, target)
             set_note(node, "float_reason", reason)

@@ -6,7 +6,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from qfx.ir.edit import constant_of, is_float, op_of, readers, value_of
-from qfx.ir.roles import role_of
+from qfx.ir.roles import WEIGHTED, role_of
 from qfx.passes.hoist_slices import HoistSlices
 
 aten = torch.ops.aten
@@ -32,7 +32,7 @@ class HoistSlicesToAttention(HoistSlices):
 
 
 def attention_products(graph: Graph) -> set[Node]:
-    """Both products of each attention that is written out.
+    """Both products of each attention that is written out, unless the graph has no others.
 
     matmul → scale, mask → softmax → matmul
     """
@@ -46,7 +46,8 @@ def attention_products(graph: Graph) -> set[Node]:
         if len(users) == 1 and _is_product(users[0]) and users[0].args[0] is weights:
             scores = _products_before(node)
             found |= {users[0], *scores} if scores else set()
-    return found
+    layers = {node for node in graph.nodes if role_of(node) in (*WEIGHTED, "matmul")}
+    return found if layers - found else set()
 
 
 def _is_product(node: Node) -> bool:

@@ -21,8 +21,10 @@ def rewrites(target: Target, *, equalize: bool = False) -> list[Pass]:
     if not target.fx_exact:
         whole = target.attention == "float"
         steps += [passes.FoldAffine(), HoistSlicesToAttention() if whole else passes.HoistSlices()]
-        opens = "matmul" in target.anchors and not target.activation.dynamic and not whole
-        steps += [passes.OpenAttention()] if opens else []
+        opens = "matmul" in target.anchors and not target.activation.dynamic
+        # Attention that the engine fuses is opened only if there is nothing else to quantize.
+        opening = passes.OpenAttention(above=1 - 1e-12) if whole else passes.OpenAttention()
+        steps += [opening] if opens else []
     return steps + ([passes.Equalize()] if equalize else [])
 
 

@@ -76,6 +76,26 @@ def test_every_conv_of_a_resnet_is_in_a_pattern_that_tensorrt_fuses(name, precis
         assert {wiring.maker(add, i)[0] for i in (0, 1)} == {"CONVOLUTION", "DEQUANTIZE"}
 
 
+@pytest.mark.parametrize("masked", [False, True])
+def test_attention_is_in_the_form_that_tensorrt_fuses(masked):
+    def attend(x, layer):
+        mask = x[..., 0] > 1 if masked else None
+        return layer(x, x, x, key_padding_mask=mask, need_weights=False)[0]
+
+    model = Function(attend, nn.MultiheadAttention(32, 2, batch_first=True))
+    graph = qfx.quantize(model, torch.randn(2, 64, 32), target="tensorrt", effort=0)
+    wiring = Wiring(network_of(graph, precision="float16"))
+    [softmax] = wiring.of_kind("SOFTMAX")
+    kind, first = wiring.maker(softmax, 0)
+    if masked:
+        assert first.op.name == "SUM"
+        kind, first = wiring.maker(first, 0)
+    [(last, _)] = wiring.readers(softmax)
+    assert (kind, last) == ("MATRIX_MULTIPLY", "MATRIX_MULTIPLY")
+    assert wiring.maker(first, 0)[1].op.name == "PROD"  # The scale must come before the product.
+    assert (len(first.get_output(0).shape), first.get_output(0).dtype.name) == (4, "HALF")
+
+
 def test_pools_stay_in_int8():
     wiring = Wiring(network_of(resnet("resnet18")[1]))
     pools = wiring.of_kind("POOLING")

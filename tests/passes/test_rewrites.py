@@ -126,6 +126,19 @@ def test_attention_stays_whole_for_an_engine_that_fuses_it_in_float(target, tmp_
     assert not is_whole(dataclasses.replace(preset, attention="open"))
 
 
+@pytest.mark.parametrize(
+    "attend", [F.scaled_dot_product_attention, lambda q, k, v: (q @ k.mT).softmax(-1) @ v]
+)
+def test_attention_is_quantized_for_such_an_engine_only_if_nothing_else_can_be(attend):
+    def share(model):
+        graph = qfx.quantize(model, torch.randn(2, 2, 8, 8), target="migraphx", effort=0)
+        return qfx.inspect(graph).int8_share
+
+    assert share(Function(lambda x: attend(x, x + 1, x * 2))) == 1
+    with_layer = Function(lambda x, layer: attend(x, x + 1, layer(x)), nn.Linear(8, 8))
+    assert share(with_layer) == pytest.approx(1 / 3)
+
+
 def test_a_slice_can_move_up_to_attention_and_leave_its_query_whole():
     layer, x = encoder()
     model = Function(lambda x, layer: layer(x)[:, 0], layer)
