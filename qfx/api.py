@@ -15,8 +15,8 @@ from qfx.engines import Engine, Lowered, get_engine, get_exporter
 from qfx.engines.lowered import list_reasons
 from qfx.engines.plan import specialize
 from qfx.errors import Error
+from qfx.io import autocast, saved, varying
 from qfx.io import capture as capturing
-from qfx.io import saved, varying
 from qfx.io.atomic import PathLike, check_writable, replacing
 from qfx.io.batches import Batches, Inputs, Parameters, to_call
 from qfx.io.foreign import adopt
@@ -30,6 +30,7 @@ from qfx.passes.recipes import Exclude
 from qfx.targets import TARGET, Target, get_target
 
 
+@autocast.only({})
 def quantize(
     model: nn.Module | PathLike,
     calibration: Any,
@@ -117,6 +118,7 @@ def capture(
     return capturing.capture(model, call, capturing.named_axes(model, call, dynamic_shapes))
 
 
+@autocast.only({})
 def prepare(
     graph: GraphModule, *, target: Target | str = "cpu", exclude: Exclude = ()
 ) -> GraphModule:
@@ -125,11 +127,13 @@ def prepare(
     return Pipeline(steps)(adopt(graph, "prepare")).graph_module
 
 
+@autocast.only({})
 def convert(prepared: GraphModule, *, fold_weights: bool = True) -> GraphModule:
     """A copy of a prepared and calibrated graph, with Q/DQ ops in place of its observers."""
     return Pipeline(recipes.conversion(fold_weights))(prepared).graph_module
 
 
+@autocast.only({})
 def lower(
     graph: GraphModule,
     *,
@@ -154,6 +158,7 @@ def lower(
     return Lowered(_for_engines(graph), chosen, strict, check_nan)
 
 
+@autocast.only({})
 def export(graph: GraphModule, path: PathLike, **options: Any) -> None:
     """Write a graph in an engine's own format, which the file's suffix chooses."""
     exporter = get_exporter(Path(path), options)
@@ -175,6 +180,7 @@ def save(graph: GraphModule, path: PathLike) -> None:
     saved.save(adopt(_graph_of(graph), "save"), path)
 
 
+@autocast.only({})
 def load(path: PathLike) -> GraphModule:
     """Read a `.qfx` file onto the CPU. No code from the file is run."""
     return saved.load(path)

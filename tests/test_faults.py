@@ -393,6 +393,10 @@ FUSED_WRONGLY = {
         ),
         TOKENS,
     ),
+    "a chain of linear layers without biases": lambda: (
+        nn.Sequential(nn.Linear(5, 5, bias=False), nn.Linear(5, 5, bias=False)),
+        (5,),
+    ),
     "attention": lambda: (nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), (24, 8)),
     "a conv without a bias that two ops read": lambda: (
         Function(

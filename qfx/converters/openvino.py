@@ -133,9 +133,11 @@ class OpenVinoBuilder(CpuBuilder):
             return self._as_conv(x, kernel, weight.shape, bias)
         if x.rank > 2 or not is_static(*weight.shape):
             return super().linear(x, weight, bias)
-        # It fuses a chain of products of rank 2, and then may lose a bias.
+        # It fuses a chain of products of rank 2, and then may lose a bias or a zero point.
         stack = self.node("Reshape", self.first(x), self._integers([1, -1, weight.shape[0]]))
         result = super().linear(Value(lambda: stack, (1, *x.shape), x.dtype), weight, bias)
+        if bias is None or (bias.constant is not None and not bias.constant.any()):
+            result = self._barrier(result)  # Or else it would take the two reshapes away.
         return self.node("Reshape", result, self._integers([-1, weight.shape[1]]))
 
     def _pointwise_kernel(self, x: Value, weight: Value) -> str | None:

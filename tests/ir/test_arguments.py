@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import functools
 import types
+import warnings
 
 import pytest
 import torch
@@ -78,7 +79,10 @@ def test_a_tensor_that_forward_replaces_is_replaced_call_after_call(name, tmp_pa
     for _, memory in batches:
         torch.testing.assert_close(tensors_in(memory), tensors_in(make()))
     qfx.save(quantized, tmp_path / "a.qfx")
-    for graph in (quantized, qfx.load(tmp_path / "a.qfx"), qfx.capture(quantized, batches[0])):
+    with warnings.catch_warnings(action="ignore"):  # PyTorch does a write in place.
+        lowered = qfx.lower(quantized)
+    again = qfx.capture(quantized, batches[0])
+    for graph in (quantized, qfx.load(tmp_path / "a.qfx"), again, lowered):
         expected, actual = make(), make()
         for x, _ in batches[:3]:
             assert sqnr(model(x, expected), graph(x, memory=actual)) > 30

@@ -123,6 +123,15 @@ def test_the_callers_autocast_changes_neither_capture_nor_a_block_that_turns_it_
 
 
 @torch.no_grad()
+def test_quantizing_under_autocast_gives_the_same_graph():
+    model = nn.Sequential(nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 4))
+    data = batches()
+    with torch.autocast("cpu"):
+        under = qfx.quantize(model, data)
+    assert torch.equal(under(data[0]), qfx.quantize(model, data)(data[0]))
+
+
+@torch.no_grad()
 def test_a_part_that_is_called_in_a_block_keeps_its_dtype():
     def body(x, a, b):
         return enabled(x if x.sum() > 0 else -x, a, b)
