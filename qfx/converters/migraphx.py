@@ -239,9 +239,8 @@ class MIGraphXBuilder(Builder):
             return self.add("not", unequal)
         if op in ("min", "max") and a.dtype.is_floating_point and b.constant is not None:
             # The MLIR fusion takes a clip into a convolution's kernel, but not a min or a max.
-            end = self._filled(
-                torch.tensor(math.inf if op == "max" else -math.inf).to(a.dtype), shape
-            )
+            infinity = torch.tensor(math.inf if op == "max" else -math.inf, dtype=a.dtype)
+            end = self._filled(infinity, shape)
             return self.add("clip", x, *((y, end) if op == "max" else (end, y)))
         if op == "div" and a.dtype == torch.int64:  # A GPU holds these as floats.
             x, y = (self._convert(z, a.dtype, torch.float64) for z in (x, y))
@@ -313,15 +312,20 @@ class MIGraphXBuilder(Builder):
         return self.add("pooling", x, padding=window.before + window.after, **options)
 
     def max_pool(self, x: Value, window: Window) -> Instruction:
+        if max(window.dilation) > 1:  # `rewrite_pooling` mishandles the padding of these.
+            return self._pool(*self._padded(x, window, -math.inf), mode=_MAX)
         return self._pool(x, window, mode=_MAX)
 
     def avg_pool(self, x: Value, window: Window, count_padding: bool) -> Instruction:
         if not count_padding or window.before == window.after:
             return self._pool(x, window, mode=_AVERAGE, count_include_pad=count_padding)
         # It counts no more padding after an axis than before it.
-        padded, none = self.pad(x, (0, 0, *window.before), (0, 0, *window.after), 0), (0,) * x.rank
-        window = dataclasses.replace(window, before=none[2:], after=none[2:])
-        return self._pool(padded, window, mode=_AVERAGE)
+        return self._pool(*self._padded(x, window, 0), mode=_AVERAGE)
+
+    def _padded(self, x: Value, window: Window, value: float) -> tuple[Instruction, Window]:
+        none = (0,) * (x.rank - 2)
+        padded = self.pad(x, (0, 0, *window.before), (0, 0, *window.after), value)
+        return padded, dataclasses.replace(window, before=none, after=none)
 
     def reshape(self, x: Value, shape: Sequence[int | Value]) -> Instruction:
         return self.add("reshape", x, dims=shape or (1,))

@@ -132,3 +132,11 @@ def test_an_encoder_that_is_read_at_one_token_has_no_more_products_or_norms_than
     # Any other pointwise kernel would be a part of a layer norm that was left outside it.
     loose = [kernel for kernel in kernels if kernel.op == "pointwise" and "add" in kernel.fused]
     assert all("dequantizelinear" in kernel.fused for kernel in loose)
+
+
+@pytest.mark.parametrize("pool", [nn.MaxPool2d(3, 2, 1), nn.MaxPool2d(2, 1, 1, dilation=2)])
+def test_padding_never_wins_a_max_pool_of_negative_integers(pool):
+    model = nn.Sequential(conv(3, 4), pool, conv(4, 2))
+    nn.init.constant_(model[0].bias, -9)
+    graph = without_float_error(quantized(model, x := torch.randn(2, 3, 5, 5)))
+    assert torch.equal(qfx.lower(graph, engine=AsForGpu(target="ref"), strict=True)(x), graph(x))
