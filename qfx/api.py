@@ -19,7 +19,7 @@ from qfx.io import autocast, saved, varying
 from qfx.io import capture as capturing
 from qfx.io.atomic import PathLike, check_writable, replacing
 from qfx.io.batches import Batches, Inputs, Parameters, to_call
-from qfx.io.foreign import adopt
+from qfx.io.foreign import adopt, with_annotations, with_origins
 from qfx.ir.module import Module, device_of
 from qfx.ir.partial import Partial
 from qfx.passes import Pipeline, recipes
@@ -115,7 +115,8 @@ def capture(
     """
     model = _module(model)
     call = to_call(example, Parameters.of(model), inputs).map(lambda x: x.to(device_of(model)))
-    return capturing.capture(model, call, capturing.named_axes(model, call, dynamic_shapes))
+    axes = capturing.named_axes(model := with_origins(model), call, dynamic_shapes)
+    return with_annotations(model, capturing.capture(model, call, axes))
 
 
 @autocast.only({})

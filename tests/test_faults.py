@@ -15,7 +15,7 @@ from qfx.ir import qdq
 from qfx.ir.tree import tensors_in
 from qfx.testing import assert_engine_agrees, assert_keeps_function, assert_same_outputs
 from tests.models import Function, count, sqnr, with_statistics
-from tests.testing.engines import NO_KERNEL, TARGETS, DynamicOpenVINO, engines_for
+from tests.testing.engines import NO_KERNEL, TARGETS, UNREACHED, DynamicOpenVINO, engines_for
 
 aten = torch.ops.aten
 IMAGE, TOKENS, ROW = (4, 8, 8), (6, 8), (8,)
@@ -231,6 +231,7 @@ def test_one_layer_at_two_ranges_is_accurate_at_both(effort):
     check(model, data(IMAGE), effort=effort)
 
 
+@pytest.mark.filterwarnings(UNREACHED)
 @pytest.mark.parametrize("effort", [0, 1, 2])
 def test_zero_channels_and_dead_branches_give_finite_and_right_results(effort):
     first, dead, after_dead, last = conv(), conv(), conv(), conv()
@@ -396,6 +397,16 @@ FUSED_WRONGLY = {
     "a chain of linear layers without biases": lambda: (
         nn.Sequential(nn.Linear(5, 5, bias=False), nn.Linear(5, 5, bias=False)),
         (5,),
+    ),
+    "a transposed conv that two ops read": lambda: (
+        Function(
+            lambda x, a: (y := a(x.relu())).tanh() @ y.mT, nn.ConvTranspose2d(4, 2, 1, bias=False)
+        ),
+        IMAGE,
+    ),
+    "a new last axis after a linear layer without a bias": lambda: (
+        Function(lambda x, a: a(x)[..., None], nn.Linear(8, 5, bias=False)),
+        TOKENS,
     ),
     "attention": lambda: (nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), (24, 8)),
     "a conv without a bias that two ops read": lambda: (

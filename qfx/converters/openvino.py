@@ -90,7 +90,7 @@ class OpenVinoBuilder(CpuBuilder):
             self._nodes.append(node)
             # With dynamic shapes, it may apply a product's scale once for each of its readers.
             several = self._symbols and len(readers[node.output]) > 1
-            if several and node.op in ("MatMul", "Conv") and node.output in self._scaled:
+            if several and node.op.startswith(("MatMul", "Conv")) and node.output in self._scaled:
                 redirect(readers[node.output], node.output, self._barrier(node.output))
         return super().model()
 
@@ -208,6 +208,11 @@ class OpenVinoBuilder(CpuBuilder):
             a = Value(signed, a.shape, a.dtype)
         self._no_vectors.add(product := super().matmul(a, b))
         return product
+
+    def reshape(self, x: Value, shape: Sequence[int | Value]) -> str:
+        """It cannot move a product's per-channel scales past a new last axis, but tries to."""
+        new_axis = x.handle.startswith("MatMul") and tuple(shape[-1:]) == (1,) != x.shape[-1:]
+        return super().reshape(self._apart(x) if new_axis else x, shape)
 
     def concat(self, xs: Sequence[Value], axis: int) -> str:
         """It moves a Q up through this, and then cannot slice the joined zero points."""

@@ -10,6 +10,8 @@ from tests.engines import migraphx_library, tensorrt_engines
 NO_KERNEL = "ignore:(openvino|onnxruntime) computes in float:qfx.Warning"
 """For tests of results. Which odd layers get an int8 kernel depends on the CPU."""
 
+UNREACHED = "ignore:.*calibration reached it:qfx.Warning"
+
 TARGETS = [
     "cpu",
     pytest.param("migraphx", marks=migraphx_library.needed),

@@ -14,6 +14,7 @@ from qfx.io.batches import ShapeMismatch
 from tests.testing.engines import (
     NO_KERNEL,
     TARGETS,
+    UNREACHED,
     DynamicOnnxRuntime,
     DynamicOpenVINO,
     engines_for,
@@ -21,7 +22,7 @@ from tests.testing.engines import (
 from tests.testing.profile import examples
 
 ENGINES = ("openvino", "onnxruntime")
-pytestmark = pytest.mark.filterwarnings(NO_KERNEL, "ignore:torch.quantize")
+pytestmark = pytest.mark.filterwarnings(NO_KERNEL, UNREACHED, "ignore:torch.quantize")
 
 
 @pytest.fixture
