@@ -222,7 +222,10 @@ def test_an_attention_mask_is_never_quantized(how, fill, target):
         return scores.softmax(-1) @ v
 
     graph = check(Function(attend, nn.Linear(8, 24)), data(TOKENS), target)
-    assert qfx.inspect(graph).int8_share == 1
+    # The GPU engines have one float kernel for all of attention.
+    products = {"scaled_dot_product_attention", "matmul"}
+    in_float = {layer.op for layer in qfx.inspect(graph).in_float}
+    assert in_float <= products and bool(in_float) == (target != "cpu")
 
 
 @pytest.mark.parametrize("effort", [0, 1, 2])

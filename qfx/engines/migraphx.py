@@ -13,7 +13,7 @@ from torch.fx import GraphModule, Node
 from qfx.converters import Builder, build, migraphx_c
 from qfx.converters.migraphx import MIGraphXBuilder
 from qfx.converters.migraphx_c import Program
-from qfx.engines.base import Engine
+from qfx.engines.base import Engine, EngineFailure
 from qfx.engines.cache import cached, fingerprint
 from qfx.engines.migraphx_runner import Runner
 from qfx.errors import Error, warn
@@ -104,7 +104,10 @@ class MIGraphX(_Options, Engine):
 
         def make() -> Program:
             program = build(part, self.builder())
-            program.compile(target, self.exhaustive_tune)
+            try:
+                program.compile(target, self.exhaustive_tune)
+            except Error as error:
+                raise EngineFailure(f"the part that holds it does not compile. {error}") from error
             return program
 
         def entry() -> tuple[Program, bytes]:

@@ -143,7 +143,7 @@ class Part(nn.Module):
         try:
             (self._runner or self.runner())(inputs, outputs)
         except EngineFailure as failure:
-            return self._fall_back(given, str(failure))
+            return self._fall_back(given, str(failure).rstrip("."))
         pairs = zip(outputs, self._types, strict=True)
         outputs = [x if x.dtype == dtype else x.to(dtype) for x, dtype in pairs]
         return self._verify(given, outputs) if self._to_verify > 0 else outputs

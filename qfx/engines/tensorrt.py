@@ -16,7 +16,7 @@ from qfx.converters import tensorrt_library as library
 from qfx.converters.builder import output_names
 from qfx.converters.tensorrt import TensorRTBuilder
 from qfx.engines import tensorrt_profile as profiles
-from qfx.engines.base import Engine
+from qfx.engines.base import Engine, EngineFailure
 from qfx.engines.cache import cached, fingerprint
 from qfx.engines.tensorrt_context import Context, check_not_capturing
 from qfx.engines.tensorrt_profile import Profile, Request
@@ -83,7 +83,7 @@ class _Options:
         with library.errors() as errors:
             serialized = builder.build_serialized_network(network, config)
         if serialized is None:
-            raise Error(
+            raise EngineFailure(
                 f"TensorRT cannot build {_culprit(network, config, errors)}: {errors}. "
                 "Check `profile`, keep that layer in float with `exclude=`, or rewrite it."
             )

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from qfx.ir.annotations import annotation_of
 from qfx.ir.edit import add_call, arguments, is_pure, replace, size_at, value_of
 from qfx.ir.roles import multiply_adds, role_of
 from qfx.ir.shapes import example_shape
@@ -45,7 +46,8 @@ class OpenAttention(Pass):
 
 
 def _can_open(node: Node) -> bool:
-    return is_pure(node) and isinstance(value_of(node.args[0]).shape[-1], int)
+    fixed_heads = isinstance(value_of(node.args[0]).shape[-1], int)
+    return is_pure(node) and fixed_heads and not annotation_of(node)
 
 
 def _opened(node: Node, query: Node, key: Node, value: Node, **given: Any) -> Node:
