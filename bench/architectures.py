@@ -17,11 +17,11 @@ import torch
 
 import qfx
 from bench import zoo
+from qfx.capturing.varying import with_capture
+from qfx.data.batches import Batches
+from qfx.drivers.recipes import Recipe
 from qfx.engines import Engine, get_engine
-from qfx.io.batches import Batches
-from qfx.io.varying import with_capture
 from qfx.ir.tree import tensors_in
-from qfx.passes.recipes import Recipe
 
 ENGINES = {"cpu": ("openvino", "onnxruntime"), "migraphx": ("migraphx",), "tensorrt": ("tensorrt",)}
 

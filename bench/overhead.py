@@ -19,7 +19,7 @@ import torchvision
 from openvino import InferRequest
 
 import qfx
-from qfx.converters import migraphx_c
+from qfx.engines.migraphx import binding as migraphx_c
 
 
 class Stopwatch:

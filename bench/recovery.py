@@ -12,8 +12,8 @@ import torch
 import qfx
 from bench.models import MODELS, batches, sqnr
 from qfx import passes as P
+from qfx.drivers import recipes
 from qfx.observers import MSE, Percentile
-from qfx.passes import recipes
 from qfx.passes.base import observers
 
 

@@ -18,10 +18,10 @@ from torch.fx import GraphModule
 
 import qfx
 from bench import data
-from qfx.io.batches import Batches, Call
-from qfx.io.capture import capture
+from qfx.capturing.model import capture
+from qfx.data.batches import Batches, Call
+from qfx.drivers.recipes import Recipe
 from qfx.ir.edit import add_constant, constant_of
-from qfx.passes.recipes import Recipe
 
 
 class Block(nn.Module):

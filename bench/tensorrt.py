@@ -18,9 +18,9 @@ import torch
 import qfx
 from bench import data, gpu, tensorrt_implicit, zoo
 from qfx.converters import build
-from qfx.engines import tensorrt_profile
 from qfx.engines.plan import specialize
-from qfx.engines.tensorrt import EngineFile
+from qfx.engines.tensorrt import profile as tensorrt_profile
+from qfx.engines.tensorrt.engine import EngineFile
 
 MODELS = ["resnet18.a1_in1k", "resnet50.a1_in1k", "distilbert"]
 

@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
-from qfx.converters import Network, Value, tensorrt_library
-from qfx.converters.tensorrt import TensorRTBuilder
-from qfx.engines.tensorrt import TensorRT
-from qfx.ir.qdq import Grid
+from qfx.converters import Network, Value
+from qfx.engines.tensorrt import binding as tensorrt_library
+from qfx.engines.tensorrt.builder import TensorRTBuilder
+from qfx.engines.tensorrt.engine import TensorRT
+from qfx.ir.grid import Grid
 from qfx.targets import get_target
 
 _EXPLICIT = get_target("tensorrt")

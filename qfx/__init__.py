@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from qfx import passes
     from qfx.api import capture, convert, export, load, lower, prepare, quantize, save
-    from qfx.budget import Budget
+    from qfx.drivers.budget import Budget
     from qfx.errors import Error, Warning
     from qfx.ir.annotations import annotate
     from qfx.ir.spec import Spec
@@ -45,7 +45,7 @@ _HOMES = {
     "targets": "Target get_target",
     "passes": "Pipeline",
     "report": "compare inspect",
-    "budget": "Budget",
+    "drivers.budget": "Budget",
     "api": "capture convert export load lower prepare quantize save",
 }
 

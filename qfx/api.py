@@ -9,25 +9,28 @@ from torch import nn
 from torch.fx import GraphModule
 
 from qfx import passes
-from qfx.budget import Budget, meet, split
+from qfx.capturing import autocast, varying
+from qfx.capturing import model as capturing
+from qfx.capturing.foreign import adopt, with_annotations, with_origins
 from qfx.converters.table import dry_run
+from qfx.data.batches import Batches, Inputs, Parameters, to_call
+from qfx.drivers import recipes
+from qfx.drivers.budget import Budget, meet, split
+from qfx.drivers.parts import quantize_parts
+from qfx.drivers.recipes import Exclude
 from qfx.engines import Engine, Lowered, get_engine, get_exporter
 from qfx.engines.lowered import list_reasons
 from qfx.engines.plan import specialize
 from qfx.errors import Error
-from qfx.io import autocast, saved, varying
-from qfx.io import capture as capturing
-from qfx.io.atomic import PathLike, check_writable, replacing
-from qfx.io.batches import Batches, Inputs, Parameters, to_call
-from qfx.io.foreign import adopt, with_annotations, with_origins
+from qfx.formats import qfx_file as saved
+from qfx.formats.atomic import PathLike, check_writable, replacing
 from qfx.ir.module import Module, device_of
 from qfx.ir.partial import Partial
-from qfx.passes import Pipeline, recipes
-from qfx.passes.base import OBSERVED
+from qfx.ir.state import State
+from qfx.passes import Pipeline
 from qfx.passes.distributed import is_sharded
-from qfx.passes.parts import quantize_parts
-from qfx.passes.recipes import Exclude
-from qfx.targets import TARGET, Target, get_target
+from qfx.passes.rewrite import sequences
+from qfx.targets import Target, get_target
 
 
 @autocast.only({})
@@ -155,7 +158,7 @@ def lower(
         options |= {"engine": engine, "strict": strict, "check_nan": check_nan}
         return graph.map(lambda part: lower(part, **options))
     graph = adopt(graph, "lower")
-    chosen = get_engine(engine or graph.meta.get(TARGET, get_target("cpu")).engine, options)
+    chosen = get_engine(engine or State(graph).engine, options)
     return Lowered(_for_engines(graph), chosen, strict, check_nan)
 
 
@@ -189,7 +192,7 @@ def load(path: PathLike) -> GraphModule:
 
 def _module(model: Any) -> nn.Module:
     if isinstance(model, str | Path) and Path(model).suffix.lower() == ".onnx":
-        from qfx.io.onnx import import_onnx  # Importing `onnx` takes most of a second.
+        from qfx.formats.onnx_import import import_onnx  # Importing `onnx` takes most of a second.
 
         return import_onnx(model)
     capturing.check_model(model)
@@ -201,6 +204,6 @@ def _graph_of(module: Any) -> Any:
 
 
 def _for_engines(graph: Module) -> Any:
-    if OBSERVED in graph.meta:
+    if State(graph).observed:
         raise Error("This graph still has observers. Calibrate it, and call `qfx.convert` first.")
-    return Pipeline(recipes.for_engines())(graph).graph_module
+    return Pipeline(sequences.for_engines())(graph).graph_module

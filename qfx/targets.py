@@ -1,95 +1,21 @@
-"""Targets: what an engine wants from a Q/DQ graph, as data."""
+"""The presets. A target says what an engine wants from a Q/DQ graph, as data."""
 
 import dataclasses
 import platform
-from collections.abc import Iterable, Set
 
 import torch
 
 from qfx.errors import Error
 from qfx.ir.roles import ROLES
 from qfx.ir.spec import Spec
+from qfx.ir.target import Target
 
-TARGET = "qfx.target"
-"""Key in a graph's `meta`: the Target that it was annotated for."""
-
-NOTES = "qfx.notes"
-"""Key in a graph's `meta`: a dict of further plain facts about it, which `save` keeps."""
+# The keys of `State.target` and `State.notes` in a graph's `meta`.
+TARGET, NOTES = "qfx.target", "qfx.notes"
 
 
 def _roles(names: str) -> frozenset[str]:
     return frozenset(names.split())
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Target:
-    """Where Q/DQ pairs go and which grids they use. `dataclasses.replace` makes a variation.
-
-    Attributes:
-        name: For reports. No pass reads it.
-        engine: The engine that `qfx.lower` uses unless it is given another.
-        activation: The spec of the tensors that flow between ops.
-        weight: The spec of weights.
-        operand: The spec of a matmul's second operand, if it differs from `activation`.
-        anchors: Roles of the ops that are always quantized.
-        followers: Roles of the ops that are quantized only between quantized ops, where that
-            saves a trip through float.
-        shared: Roles of the ops whose inputs and output have one scale and zero point.
-        fused: Roles of the activations that the engine applies inside the op before them.
-        quantize_outputs: Whether an op's result is quantized even if only float ops use it.
-        fuse_residual: Whether the engine adds a residual inside a conv, so that the conv's own
-            result must reach the add unquantized.
-        attention: The form of attention that the engine fuses. With "open", its two products are
-            quantized, and `OpenAttention` writes the op out where that pays. With "float", the
-            engine has one kernel for product, softmax and product, and they all stay in float.
-        int32_bias: Whether the engine adds the bias in its int32 accumulator. Weight scales are
-            then widened where the bias would overflow it.
-        bias: The spec of biases, if they are stored as integers. In int32 their scale is the
-            input's times the weight's.
-        whole_graph: Whether the hardware has no float unit, so that every op must be one that it
-            knows, with quantized operands and a quantized result.
-        fixed_point: Whether it rescales by shifts alone, as Ryzen AI's NPU does. Scales then keep
-            to its limits, and some ops to its approximations.
-        fx_exact: Whether to make the choices of PyTorch's FX flow even where they are poor:
-            sharing is not transitive, and a matmul's constant operand counts as an activation.
-    """
-
-    name: str
-    engine: str = "openvino"
-    activation: Spec
-    weight: Spec
-    operand: Spec | None = None
-    anchors: Set[str] = _roles("conv conv_transpose linear matmul")
-    followers: Set[str] = frozenset()
-    shared: Set[str] = _roles("max_pool cat reshape select")
-    fused: Set[str] = _roles("relu clamp")
-    quantize_outputs: bool = False
-    fuse_residual: bool = False
-    attention: str = "open"
-    int32_bias: bool = True
-    bias: Spec | None = None
-    whole_graph: bool = False
-    fixed_point: bool = False
-    fx_exact: bool = False
-
-    def __post_init__(self) -> None:
-        known = set(ROLES.values())
-        for field in ("anchors", "followers", "shared", "fused"):
-            given = getattr(self, field)
-            if isinstance(given, str) or not isinstance(given, Iterable):
-                raise Error(f"`{field}` is a set of roles, such as {{'conv'}}, not {given!r}.")
-            roles = frozenset(given)
-            if unknown := sorted(roles - known, key=str):
-                raise Error(f"`{field}` has unknown roles {unknown}. Use some of {sorted(known)}.")
-            object.__setattr__(self, field, roles)
-        if self.attention not in ("open", "float"):
-            raise Error(f"`attention` is 'open' or 'float', not {self.attention!r}.")
-        if any(spec and spec.dynamic for spec in (self.weight, self.bias)):
-            raise Error("Only a target's activations can be dynamic, not its weights or biases.")
-        specs = filter(None, (self.activation, self.weight, self.operand, self.bias))
-        own = [spec for spec in specs if spec.dtype != torch.int32]
-        if self.fixed_point and any(s.axis is not None or not s.symmetric for s in own):
-            raise Error("A target with `fixed_point` needs symmetric, per-tensor specs.")
 
 
 _SYMMETRIC = Spec(symmetric=True)

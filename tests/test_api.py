@@ -223,7 +223,7 @@ def test_verbs_out_of_order_name_the_missing_step():
 
 
 def test_an_engine_that_is_unknown_or_not_installed_is_named(monkeypatch):
-    from qfx.engines import onnxruntime
+    from qfx.engines.onnx import onnxruntime
 
     graph = qfx.capture(residual(), images()[0])
     with pytest.raises(qfx.Error, match=r"no engine 'tvm'.*openvino"):

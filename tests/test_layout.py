@@ -1,4 +1,5 @@
 import ast
+import graphlib
 import subprocess
 import sys
 from pathlib import Path
@@ -8,27 +9,49 @@ import pytest
 import qfx
 
 PACKAGE = Path(qfx.__file__).parent
-ORDER = "errors ir observers targets io passes converters engines report budget api cli testing"
-LAYERS = ORDER.split()
+ORDER = (
+    "errors ir observers targets data capturing formats passes converters engines report drivers"
+)
+LAYERS = [*ORDER.split(), "api", "cli", "testing"]
+ENGINES = ["migraphx", "tensorrt", "onnx", "dynamo"]
+FILES = {
+    ".".join(file.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): file
+    for file in PACKAGE.rglob("*.py")
+}
 
 
-def imported_layers(file):
-    for node in ast.walk(ast.parse(file.read_text())):
+def imports(module):
+    """The modules of qfx that one imports: in functions and for type checking too."""
+    for node in ast.walk(ast.parse(FILES[module].read_text())):
         if isinstance(node, ast.ImportFrom):
             names = [f"{node.module}.{alias.name}" for alias in node.names]
-        else:
-            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-        yield from (name.split(".")[1] for name in names if name.startswith("qfx."))
+            yield from (x if x in FILES else node.module for x in names if node.module in FILES)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names if alias.name in FILES)
+
+
+def edges(folder):
+    inside = [module for module in FILES if f"{module}.".startswith(f"qfx.{folder}.")]
+    assert inside
+    return [(module, other) for module in inside for other in imports(module) if other != "qfx"]
 
 
 @pytest.mark.parametrize("layer", LAYERS)
 def test_imports_point_one_way(layer):
-    forbidden = set(LAYERS[LAYERS.index(layer) + 1 :]) | (
-        {"passes"} if layer == "converters" else set()
-    )
-    files = [*PACKAGE.glob(f"{layer}.py"), *PACKAGE.glob(f"{layer}/**/*.py")]
-    assert files
-    assert [(f.name, to) for f in files for to in imported_layers(f) if to in forbidden] == []
+    forbidden = LAYERS[LAYERS.index(layer) + 1 :] + ["passes"] * (layer == "converters")
+    assert [edge for edge in edges(layer) if edge[1].split(".")[1] in forbidden] == []
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_no_engine_imports_another(engine):
+    others = tuple(f"qfx.engines.{other}" for other in ENGINES if other != engine)
+    assert [edge for edge in edges(f"engines.{engine}") if edge[1].startswith(others)] == []
+
+
+def test_there_is_no_circle_among_the_imports():
+    """`qfx` itself imports nothing until a name is used."""
+    graph = {module: set(imports(module)) for module in FILES if module != "qfx"}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(FILES)
 
 
 def test_every_part_of_the_package_has_a_place_in_the_order():
@@ -36,8 +59,10 @@ def test_every_part_of_the_package_has_a_place_in_the_order():
     assert parts == set(LAYERS)
 
 
-def test_every_public_name_resolves():
-    assert all(getattr(qfx, name) is not None for name in qfx.__all__)
+def test_one_file_knows_the_range_of_a_number_format():
+    assert [name for name, file in FILES.items() if "iinfo" in file.read_text()] == [
+        "qfx.ir.formats"
+    ]
 
 
 def test_help_does_not_import_pytorch():

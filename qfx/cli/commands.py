@@ -12,21 +12,21 @@ import torch
 from torch import nn
 
 import qfx
+from qfx.capturing.model import evaluating
 from qfx.cli.data import Data, batch_size, load_data
+from qfx.cli.labels import read_labels
 from qfx.cli.models import Source, declared_shape, load_model, preprocessing
 from qfx.cli.onnx_file import OnnxFileModule
+from qfx.data.batches import Batches, Call, blaming
 from qfx.engines import get_engine, get_exporter
 from qfx.errors import Error, warn
-from qfx.io.atomic import check_writable
-from qfx.io.batches import Batches, Call, blaming
-from qfx.io.capture import evaluating
-from qfx.io.labels import read_labels
-from qfx.io.onnx import OnnxModel
+from qfx.formats.atomic import check_writable
+from qfx.formats.onnx_import import OnnxModel
 from qfx.ir.module import Module
+from qfx.ir.state import State
 from qfx.report.inspection import megabytes, table
 from qfx.report.layers import Noise
 from qfx.report.timing import interleaved
-from qfx.targets import NOTES, TARGET
 
 Result = tuple[dict[str, Any], str]
 
@@ -52,8 +52,8 @@ def quantize(options: Namespace) -> Result:
         budget=budget,
     )
     if preprocess := data.preprocess or source.preprocess:
-        notes = graph.meta.get(NOTES, {})
-        graph.meta[NOTES] = notes | {"preprocess": dataclasses.asdict(preprocess)}
+        notes = State(graph).notes
+        State(graph).notes = {**notes, "preprocess": dataclasses.asdict(preprocess)}
     (qfx.save if is_qfx else qfx.export)(graph, output)
     report, size, seconds = qfx.inspect(graph), output.stat().st_size, time.perf_counter() - start
     facts = {
@@ -154,7 +154,7 @@ def inspect(options: Namespace) -> Result:
     if not isinstance(graph, Module):
         graph = qfx.capture(graph, _example(source, batch_size(source, None, 1)[0], options))
     # A graph for a GPU engine can be inspected where that engine is not.
-    on_cpu = getattr(graph.meta.get(TARGET), "engine", "openvino") in ("openvino", "onnxruntime")
+    on_cpu = State(graph).engine in ("openvino", "onnxruntime")
     report = qfx.inspect(
         qfx.lower(graph, **_engine(options)) if options.engine or on_cpu else graph
     )

@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
+from qfx.cli import images
 from qfx.cli.models import Source, declared_shape, preprocessing
+from qfx.data.batches import Parameters
 from qfx.errors import Error, summary, warn
-from qfx.io import images
-from qfx.io.batches import Parameters
-from qfx.io.saved import MAX_FILE_BYTES
+from qfx.formats.qfx_file import MAX_FILE_BYTES
 
 _ARRAYS = (".npy", ".npz")
 _LABEL_KEYS = ("labels", "label", "y")

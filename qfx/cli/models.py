@@ -16,13 +16,13 @@ import safetensors.torch
 import torch
 from torch import nn
 
+from qfx.cli.images import Preprocess
 from qfx.cli.onnx_file import OnnxFileModule
 from qfx.errors import Error, require, summary
-from qfx.io import saved
-from qfx.io.images import Preprocess
-from qfx.io.onnx import OnnxModel, import_onnx
-from qfx.io.pt2 import read_pt2
-from qfx.targets import NOTES
+from qfx.formats import qfx_file as saved
+from qfx.formats.onnx_import import OnnxModel, import_onnx
+from qfx.formats.pt2 import read_pt2
+from qfx.ir.state import State
 
 _READERS: dict[str, Callable[[Path], nn.Module]] = {
     ".qfx": saved.load,
@@ -47,7 +47,9 @@ def load_model(name: str, weights: str | None = None) -> Source:
         if weights:
             raise Error(f"{path} holds its own weights. Leave --weights out.")
         model = _READERS[path.suffix.lower()](path)
-        stated = getattr(model, "meta", {}).get(NOTES, {}).get("preprocess")
+        stated = (State(model).notes if isinstance(model, torch.fx.GraphModule) else {}).get(
+            "preprocess"
+        )
         return Source(model, stated and Preprocess(**stated))
     if path.is_file():
         raise Error(

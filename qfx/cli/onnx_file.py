@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from qfx.engines.cpu import saturates
-from qfx.engines.onnxruntime import OnnxRuntime
+from qfx.engines.onnx.cpu import saturates
+from qfx.engines.onnx.onnxruntime import OnnxRuntime
 from qfx.errors import Error
-from qfx.io.onnx import OnnxInput
+from qfx.formats.onnx_import import OnnxInput
 
 _NUMPY_NAMES = {"float": "float32", "double": "float64"}
 

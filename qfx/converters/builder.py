@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from qfx.errors import Error
-from qfx.ir.qdq import Grid
+from qfx.ir.grid import Grid
 from qfx.ir.spelling import nearest
 
 Size = Any

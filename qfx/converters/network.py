@@ -10,7 +10,7 @@ import sympy
 import torch
 
 from qfx.converters.builder import Builder, Size, Unsupported, Value
-from qfx.ir.qdq import Grid
+from qfx.ir.grid import Grid
 
 _SIZE_OPS = {"Add": "add", "Mul": "mul", "Max": "max", "Min": "min"}
 _SIZE_OPS |= {"FloorDiv": "div", "CleanDiv": "div"}

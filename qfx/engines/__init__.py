@@ -9,22 +9,27 @@ from qfx.engines.base import Engine, Runner
 from qfx.engines.lowered import Lowered
 from qfx.errors import Error
 
-# Each engine's class, in the module of the engine's name, which is imported only when it is used.
+# Each class, in a module that is imported only when it is used.
 _ENGINES = {
-    "openvino": "OpenVINO",
-    "onnxruntime": "OnnxRuntime",
-    "migraphx": "MIGraphX",
-    "tensorrt": "TensorRT",
+    "openvino": "onnx.openvino.OpenVINO",
+    "onnxruntime": "onnx.onnxruntime.OnnxRuntime",
+    "migraphx": "migraphx.MIGraphX",
+    "tensorrt": "tensorrt.TensorRT",
 }
-_SUFFIXES = {".onnx": "onnx.OnnxFile", ".mxr": "migraphx.MxrFile", ".engine": "tensorrt.EngineFile"}
+_SUFFIXES = {
+    ".onnx": "onnx.file.OnnxFile",
+    ".mxr": "migraphx.MxrFile",
+    ".engine": "tensorrt.EngineFile",
+}
 
 
 def _make(place: str, options: dict[str, Any]) -> Any:
-    module, name = place.split(".")
+    module, _, name = place.rpartition(".")
     cls = getattr(importlib.import_module(f"{__name__}.{module}"), name)
     known = [field.name for field in dataclasses.fields(cls)]
     if unknown := sorted(options.keys() - known):
-        raise Error(f"{module} has no option {unknown[0]!r}. Its options are: {known}.")
+        owner = getattr(cls, "name", module.partition(".")[0])
+        raise Error(f"{owner} has no option {unknown[0]!r}. Its options are: {known}.")
     return cls(**options)
 
 
@@ -33,7 +38,7 @@ def get_engine(engine: Engine | str, options: dict[str, Any]) -> Engine:
         return dataclasses.replace(engine, **options) if options else engine  # type: ignore[type-var]
     if not isinstance(engine, str) or engine not in _ENGINES:
         raise Error(f"There is no engine {engine!r}. Use one of: {', '.join(_ENGINES)}.")
-    return _make(f"{engine}.{_ENGINES[engine]}", options)
+    return _make(_ENGINES[engine], options)
 
 
 def get_exporter(path: Path, options: dict[str, Any]) -> Any:

@@ -13,7 +13,7 @@ from torch.fx.node import map_arg
 from qfx import __version__
 from qfx.converters.table import shape_of
 from qfx.errors import Error, warn
-from qfx.io.atomic import PathLike, replacing
+from qfx.formats.atomic import PathLike, replacing
 from qfx.ir.edit import attribute, value_of
 
 Program = TypeVar("Program")

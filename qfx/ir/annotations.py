@@ -13,7 +13,9 @@ from torch.fx import Graph, Node
 from qfx.errors import Error
 from qfx.ir.edit import are_floats, is_float, nodes_in, parameter_names
 from qfx.ir.origin import describe
+from qfx.ir.reasons import Reason
 from qfx.ir.spec import Spec
+from qfx.ir.types import Runtime
 
 Point = tuple[Node, Spec]
 """A tensor on one grid. All the edges that leave one producer with one spec are one point."""
@@ -56,15 +58,15 @@ def annotate(
         edges.append((position, spec))
     if output is not None and not is_float(node):
         raise Error(f"The result of {describe(node)} is not a float tensor. Leave `output` out.")
-    set_note(node, "float_reason", None)
-    set_note(node, "annotation", Annotation(tuple(edges), output, share))
+    set_reason(node, None)
+    set_annotation(node, Annotation(tuple(edges), output, share))
 
 
 def annotate_for_target(node: Node, **edges: Any) -> None:
     """`annotate`, as a target's rules have it. They give way to an annotation made by hand."""
     if not by_hand(node):
         annotate(node, **edges)
-        set_note(node, "annotation", dataclasses.replace(note(node, "annotation"), by_hand=False))
+        set_annotation(node, dataclasses.replace(_read(node, "annotation"), by_hand=False))
 
 
 def by_hand(node: Node) -> bool:
@@ -73,7 +75,7 @@ def by_hand(node: Node) -> bool:
 
 
 def annotation_of(node: Node) -> Annotation | None:
-    return note(node, "annotation")
+    return _read(node, "annotation")
 
 
 def input_points(node: Node) -> list[Point]:
@@ -94,10 +96,32 @@ def points(graph: Graph) -> Iterator[Point]:
             yield point
 
 
-def note(node: Node, key: str) -> Any:
+def set_annotation(node: Node, annotation: Annotation | None) -> None:
+    _write(node, "annotation", annotation)
+
+
+def reason_of(node: Node) -> Reason | None:
+    """Why an op stays in float."""
+    return _read(node, "float_reason")
+
+
+def set_reason(node: Node, reason: Reason | None) -> None:
+    _write(node, "float_reason", reason)
+
+
+def groups_of(node: Node) -> dict[Spec, int]:
+    """For each spec that a node's result has, the number of its group of shared observers."""
+    return dict(_read(node, "groups") or ())
+
+
+def set_groups(node: Node, groups: Mapping[Spec, int]) -> None:
+    _write(node, "groups", tuple(groups.items()))
+
+
+def _read(node: Node, key: str) -> Runtime:
     return node.meta.get("custom", {}).get(f"qfx.{key}")
 
 
-def set_note(node: Node, key: str, value: Any) -> None:
+def _write(node: Node, key: str, value: object) -> None:
     # Copies of a graph share their nodes' inner dicts, so replace the dict and never edit it.
     node.meta["custom"] = {**node.meta.get("custom", {}), f"qfx.{key}": value}

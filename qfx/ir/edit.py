@@ -9,8 +9,10 @@ from torch import nn
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
+from qfx.ir.types import Runtime
 
-def value_of(node: Any) -> Any:
+
+def value_of(node: object) -> Runtime:
     """A node's example result: a tensor that has a shape and a dtype, but no data."""
     return node.meta.get("val") if isinstance(node, Node) else None
 
@@ -30,6 +32,23 @@ def nodes_in(argument: Any) -> list[Node]:
     found: list[Node] = []
     map_arg(argument, found.append)
     return found
+
+
+def operand(node: Node, position: int = 0) -> Node:
+    """An argument that the op's schema says is a tensor."""
+    found = node.args[position]
+    assert isinstance(found, Node), found
+    return found
+
+
+def literal(node: Node, position: int) -> Runtime:
+    """Any other argument, such as a list of sizes."""
+    return node.args[position]
+
+
+def results_of(graph: GraphModule) -> list[Runtime]:
+    """The nodes that a graph of flat tensors returns."""
+    return list(literal(graph.graph.output_node(), 0))
 
 
 def readers(node: Node) -> list[Node]:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from qfx.ir.annotations import annotation_of, note
+from qfx.ir.annotations import annotation_of, groups_of, reason_of
 from qfx.ir.edit import parameter_names, value_of
 from qfx.ir.origin import op_name
 from qfx.ir.spec import Spec
@@ -47,9 +47,9 @@ def _remarks(node: Node) -> Any:
         edges += [("output", annotation.output)] if annotation.output else []
         yield from (f"{name}: {_spec(spec)}" for name, spec in edges)
         yield from ["shared"] if annotation.share else []
-    if groups := note(node, "groups"):
-        yield f"group {', '.join(str(number) for _, number in groups)}"
-    if reason := note(node, "float_reason"):
+    if groups := groups_of(node):
+        yield f"group {', '.join(map(str, groups.values()))}"
+    if reason := reason_of(node):
         yield f"in float, as {reason}"
 
 

@@ -10,11 +10,9 @@ from torch.fx import GraphModule, Node
 from qfx.errors import Error
 from qfx.ir.edit import stack_of
 from qfx.ir.roles import WEIGHTED, role_of
+from qfx.ir.state import State
 
 Pattern = str | type[nn.Module]
-
-MODULES = "qfx.modules"
-"""Key in a graph's `meta`: from each module's path to the names of its class and its bases."""
 
 
 def class_name(cls: type) -> str:
@@ -22,7 +20,7 @@ def class_name(cls: type) -> str:
 
 
 def classes_of(model: nn.Module) -> dict[str, tuple[str, ...]]:
-    """What a graph keeps under MODULES."""
+    """What a graph keeps in `State.modules`."""
     return {
         path: tuple(map(class_name, type(module).__mro__[:-1]))
         for path, module in model.named_modules(remove_duplicate=False)
@@ -69,7 +67,7 @@ def complete(graph: GraphModule) -> None:
 
 def name_by_weight(node: Node) -> None:
     """Put a node in the module that owns the first weight it reads, if there is one."""
-    modules = getattr(node.graph.owning_module, "meta", {}).get(MODULES, {})
+    modules = State(owning).modules if (owning := node.graph.owning_module) else {}
     owners = (str(x.target).rpartition(".")[0] for x in node.all_input_nodes if x.op == "get_attr")
     if owner := next((path for path in owners if path and modules.get(path)), None):
         stack = node.meta.get("nn_module_stack", {})
@@ -110,7 +108,7 @@ def select(graph: GraphModule, patterns: Iterable[Pattern]) -> dict[Node, str]:
     calls = [node for node in graph.graph.nodes if node.op == "call_function"]
     known: dict[str, tuple[str, ...]] = {p: (cls,) for n in calls for p, cls in modules_of(n)}
     known |= {node.name: () for node in calls if _in_top(node) and node.name not in known}
-    known |= graph.meta.get(MODULES, {})
+    known |= State(graph).modules
     chosen: dict[str, str] = {}
     for pattern in patterns:
         label = pattern if isinstance(pattern, str) else getattr(pattern, "__name__", "")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from qfx.errors import Error
-from qfx.ir.qdq import Grid
+from qfx.ir.grid import Grid
 from qfx.ir.spec import Spec
 
 

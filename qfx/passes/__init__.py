@@ -1,24 +1,24 @@
 """The passes. Each is a frozen dataclass of its options, called on a GraphModule."""
 
-from qfx.passes.annotate import Annotate
-from qfx.passes.annotate_for_npu import AnnotateForNpu
 from qfx.passes.base import Pass
-from qfx.passes.calibrate import Calibrate
-from qfx.passes.canonicalize import Canonicalize
-from qfx.passes.clip_ranges import ClipRanges
-from qfx.passes.correct_bias import CorrectBias
-from qfx.passes.equalize import Equalize
-from qfx.passes.fold_affine import FoldAffine
-from qfx.passes.fold_batch_norm import FoldBatchNorm
-from qfx.passes.hoist_slices import HoistSlices
-from qfx.passes.insert_observers import InsertObservers
-from qfx.passes.insert_qdq import InsertQDQ
-from qfx.passes.open_attention import OpenAttention
+from qfx.passes.npu.annotate import AnnotateForNpu
+from qfx.passes.npu.rewrite import RewriteForNpu
 from qfx.passes.pipeline import Pipeline
-from qfx.passes.rewrite_for_npu import RewriteForNpu
-from qfx.passes.round_weights import RoundWeights
-from qfx.passes.share_observers import ShareObservers
-from qfx.passes.smooth import SmoothQuant
+from qfx.passes.quantize.annotate import Annotate
+from qfx.passes.quantize.calibrate import Calibrate
+from qfx.passes.quantize.insert_observers import InsertObservers
+from qfx.passes.quantize.insert_qdq import InsertQDQ
+from qfx.passes.quantize.share_observers import ShareObservers
+from qfx.passes.recover.clip_ranges import ClipRanges
+from qfx.passes.recover.correct_bias import CorrectBias
+from qfx.passes.recover.equalize import Equalize
+from qfx.passes.recover.round_weights import RoundWeights
+from qfx.passes.recover.smooth import SmoothQuant
+from qfx.passes.rewrite.canonicalize import Canonicalize
+from qfx.passes.rewrite.fold_affine import FoldAffine
+from qfx.passes.rewrite.fold_batch_norm import FoldBatchNorm
+from qfx.passes.rewrite.hoist_slices import HoistSlices
+from qfx.passes.rewrite.open_attention import OpenAttention
 
 __all__ = [
     "Annotate",

@@ -12,10 +12,8 @@ from qfx.ir import qdq, shapes
 from qfx.ir.annotations import annotation_of, by_hand
 from qfx.ir.edit import prune
 from qfx.ir.origin import describe
+from qfx.ir.state import State
 from qfx.observers import Observer
-
-CANONICAL = "qfx.canonical"
-OBSERVED = "qfx.observed"
 
 
 def observers(graph: GraphModule) -> list[Observer]:
@@ -24,12 +22,12 @@ def observers(graph: GraphModule) -> list[Observer]:
 
 # Each fact, with the step that establishes it, and its test.
 FACTS: dict[str, tuple[str, Callable[[GraphModule], bool]]] = {
-    "canonical": ("Canonicalize", lambda graph: CANONICAL in graph.meta),
+    "canonical": ("Canonicalize", lambda graph: State(graph).canonical),
     "annotated": ("Annotate", lambda graph: any(map(annotation_of, graph.graph.nodes))),
-    "observed": ("InsertObservers (or `qfx.prepare`)", lambda graph: OBSERVED in graph.meta),
+    "observed": ("InsertObservers (or `qfx.prepare`)", lambda graph: State(graph).observed),
     "calibrated": (
         "Calibrate (or call the prepared graph on calibration data)",
-        lambda graph: OBSERVED in graph.meta and all(o.calls for o in observers(graph)),
+        lambda graph: State(graph).observed and all(o.calls for o in observers(graph)),
     ),
     "quantized": ("InsertQDQ", lambda graph: any(map(qdq.is_dequantize, graph.graph.nodes))),
 }
@@ -43,7 +41,7 @@ def check_kept(graph: GraphModule, marked: list[Node], step: object) -> None:
     """Say so if a pass took away one of the nodes that were annotated by hand before it ran."""
     live = {node for node in graph.graph.nodes if node.users} if marked else set()
     lost = [node for node in marked if node not in live and by_hand(node)]
-    if not lost or OBSERVED in graph.meta or any(map(by_hand, live.difference(marked))):
+    if not lost or State(graph).observed or any(map(by_hand, live.difference(marked))):
         return
     message = (
         f"{getattr(step, '__name__', 'A pass')} replaces {describe(lost[0])}, which is annotated "

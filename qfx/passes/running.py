@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
 
-from qfx.io.batches import Batches, blaming
+from qfx.data.batches import Batches, blaming
 from qfx.ir.edit import arguments, attribute, is_mutation, value_of
 from qfx.ir.module import Module
 from qfx.ir.roles import WEIGHTED, role_of
 from qfx.observers.base import NotFinite
-from qfx.passes.layers import observed_constant
+from qfx.passes.recover.layers import observed_constant
 
 aten = torch.ops.aten
 Watcher = tuple[Node, Callable[[Tensor], None]]

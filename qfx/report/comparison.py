@@ -11,14 +11,15 @@ import torch
 from torch import nn
 
 from qfx import errors
+from qfx.capturing.foreign import adopt
+from qfx.capturing.model import capture, evaluating
+from qfx.data.batches import Batches, Call, Inputs, blaming
 from qfx.engines import Lowered
 from qfx.errors import Error
-from qfx.io.atomic import PathLike, check_writable, replacing
-from qfx.io.batches import Batches, Call, Inputs, blaming
-from qfx.io.capture import capture, evaluating
-from qfx.io.foreign import adopt
+from qfx.formats.atomic import PathLike, check_writable, replacing
 from qfx.ir.module import Module
-from qfx.passes import Pipeline, recipes
+from qfx.passes import Pipeline
+from qfx.passes.rewrite import sequences
 from qfx.report import advice, html
 from qfx.report.inspection import Inspection, inspect, megabytes, table, weight_bytes
 from qfx.report.layers import LayerError, Noise, layer_errors
@@ -145,7 +146,7 @@ def _engine_float(model: nn.Module, quantized: nn.Module, call: Call) -> dict[st
         return {}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", errors.Warning)  # Lowering has said all that already.
-        graph: Any = Pipeline(recipes.for_engines()).in_place(capture(model, call, batch=False))
+        graph: Any = Pipeline(sequences.for_engines()).in_place(capture(model, call, batch=False))
         return {"engine": Lowered(graph.graph_module, quantized.engine)}
 
 

@@ -10,19 +10,19 @@ import torch
 from torch import nn
 from torch.fx import Node
 
+from qfx.capturing.foreign import adopt
 from qfx.engines import Lowered
 from qfx.engines.plan import specialize
-from qfx.io.foreign import adopt
 from qfx.ir import qdq
-from qfx.ir.annotations import note
+from qfx.ir.annotations import reason_of
 from qfx.ir.edit import value_of
 from qfx.ir.module import device_of
 from qfx.ir.origin import name_of, op_name
 from qfx.ir.partial import Partial
 from qfx.ir.roles import multiply_adds, role_of
 from qfx.ir.shapes import example_shape
+from qfx.ir.state import State
 from qfx.ir.work import bodies_of
-from qfx.targets import TARGET
 
 
 @dataclasses.dataclass(frozen=True)
@@ -149,7 +149,7 @@ def inspect(module: nn.Module) -> Inspection:
         return None if None in counts else sum(counts)  # type: ignore[arg-type]
 
     return Inspection(
-        getattr(graph.meta.get(TARGET), "name", None),
+        getattr(State(graph).target, "name", None),
         lowered.engine.name if lowered else None,
         tuple(layer for layer in layers if layer.multiply_adds),
         tuple(_layer(node, reason) for node, reason in left.items()),
@@ -187,7 +187,7 @@ def _merged(model: Partial) -> Inspection:
 
 def _layer(node: Node, slow: str | None) -> Layer:
     operands: Any = node.args[:2]
-    precision, reason = "float", slow or note(node, "float_reason")
+    precision, reason = "float", slow or str(reason_of(node) or "") or None
     if not slow and role_of(node) and all(map(qdq.is_dequantize, operands)):
         bits = max(torch.iinfo(value_of(x.args[0]).dtype).bits for x in operands)
         precision, reason = f"int{bits}", None

@@ -11,18 +11,20 @@ from torch import Tensor, nn
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from qfx.io.batches import Call
-from qfx.io.capture import capture
+from qfx.capturing.model import capture
+from qfx.data.batches import Call
 from qfx.ir import qdq
-from qfx.ir.annotations import note
+from qfx.ir.annotations import reason_of
 from qfx.ir.edit import attribute, is_mutation
 from qfx.ir.module import Module
 from qfx.ir.origin import name_of, op_name
+from qfx.ir.reasons import SMOOTHING
 from qfx.ir.roles import multiply_adds
 from qfx.ir.shapes import example_shape
-from qfx.passes import Pipeline, recipes
-from qfx.passes.smooth import SMOOTHING
-from qfx.targets import NOTES, TARGET, get_target
+from qfx.ir.state import State
+from qfx.passes import Pipeline
+from qfx.passes.rewrite import sequences
+from qfx.targets import get_target
 
 _BINS = 48
 
@@ -78,8 +80,8 @@ class LayerError:
 @torch.no_grad()
 def layer_errors(model: nn.Module, graph: Module, call: Call) -> list[LayerError]:
     """Measure on one batch. That takes about half a float pass for each quantized layer."""
-    target = graph.meta.get(TARGET) or get_target("qnnpack")  # Which has the fewest rewrites.
-    rewrites = recipes.rewrites(target, equalize="equalized" in graph.meta.get(NOTES, {}))
+    target = State(graph).target or get_target("qnnpack")  # Which has the fewest rewrites.
+    rewrites = sequences.rewrites(target, equalize="equalized" in State(graph).notes)
     reference: Any = Pipeline(rewrites).in_place(capture(model, call, batch=False)).graph_module
     theirs = _by_name(reference)
     pairs = {n: theirs[key] for key, n in _by_name(graph).items() if key in theirs and _rounds(n)}
@@ -134,7 +136,7 @@ def _is_weight(x: Any) -> bool:
 def _source(x: Any) -> Node:
     """The tensor that the float model has in this operand's place."""
     x = _unrounded(x)
-    while note(x, "float_reason") == SMOOTHING:
+    while reason_of(x) == SMOOTHING:
         x = x.args[0]
     return x
 

@@ -11,7 +11,7 @@ from torch import nn
 from torch.fx import GraphModule, Node
 
 from qfx import api
-from qfx.io.batches import Batches, Call
+from qfx.data.batches import Batches, Call
 from qfx.ir import qdq
 from qfx.ir.edit import attribute, nodes_in
 from qfx.ir.origin import describe

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from qfx import api
+from qfx.capturing.foreign import adopt
+from qfx.data.batches import Batches, Call
 from qfx.engines import Engine
-from qfx.io.batches import Batches, Call
-from qfx.io.foreign import adopt
 from qfx.ir import qdq
 from qfx.ir.edit import constant_of, is_float, nodes_in
 from qfx.ir.module import Module

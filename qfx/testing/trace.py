@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule, Interpreter, Node
 
-from qfx.io.batches import Call
-from qfx.io.capture import evaluating
+from qfx.capturing.model import evaluating
+from qfx.data.batches import Call
 from qfx.ir.edit import value_of
 from qfx.ir.module import Module
 from qfx.ir.tree import tensors_in

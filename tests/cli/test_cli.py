@@ -8,7 +8,7 @@ from PIL import Image
 
 import qfx
 from qfx.cli import main
-from qfx.io.pt2 import read_pt2
+from qfx.formats.pt2 import read_pt2
 from tests.converters import harness
 from tests.models import residual, sqnr
 

@@ -13,10 +13,11 @@ import pytest
 import torch
 
 import qfx
-from qfx.converters import build, migraphx_c
-from qfx.converters.migraphx_c import Program
-from qfx.engines.migraphx import MIGraphX
-from qfx.engines.migraphx_runner import Runner
+from qfx.converters import build
+from qfx.engines.migraphx import binding as migraphx_c
+from qfx.engines.migraphx.binding import Program
+from qfx.engines.migraphx.engine import MIGraphX
+from qfx.engines.migraphx.runner import Runner
 from qfx.ir.edit import value_of
 
 

@@ -8,8 +8,8 @@ import torch
 
 import qfx
 from qfx.converters import build
-from qfx.converters.tensorrt_library import has_gpu
-from qfx.engines.tensorrt import TensorRT
+from qfx.engines.tensorrt.binding import has_gpu
+from qfx.engines.tensorrt.engine import TensorRT
 from tests.engines.tensorrt_interpreter import evaluate
 from tests.models import sqnr
 

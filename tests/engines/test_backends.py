@@ -12,8 +12,9 @@ import torch
 from torch import nn
 
 import qfx
-from qfx.converters import migraphx_c
-from qfx.engines import Lowered, backends
+from qfx.engines import Lowered
+from qfx.engines.dynamo import backends
+from qfx.engines.migraphx import binding as migraphx_c
 from tests.models import Function, images, residual, sqnr
 
 

@@ -9,9 +9,9 @@ from torch import nn
 
 import qfx
 from bench.zoo import as_if_trained
-from qfx.converters.migraphx_c import Program
-from qfx.engines import migraphx
-from qfx.engines.migraphx_runner import Runner
+from qfx.engines.migraphx import engine as migraphx
+from qfx.engines.migraphx.binding import Program
+from qfx.engines.migraphx.runner import Runner
 from qfx.ir import qdq
 from tests.engines.exact import without_float_error
 from tests.engines.migraphx_library import needed, products

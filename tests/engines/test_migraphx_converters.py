@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import qfx
-from qfx.engines.migraphx import MIGraphX
+from qfx.engines.migraphx.engine import MIGraphX
 from qfx.ir import qdq
 from tests.converters import harness
 from tests.engines.migraphx_library import AsForGpu, needed, products

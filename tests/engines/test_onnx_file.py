@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import qfx
-from qfx.converters.openvino import OpenVinoBuilder
+from qfx.engines.onnx.openvino_builder import OpenVinoBuilder
 from tests.models import Function, sqnr
 
 

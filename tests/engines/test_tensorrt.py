@@ -11,10 +11,10 @@ from torch import nn
 from torch.cuda import CUDAGraph
 
 import qfx
-from qfx.converters.tensorrt import TensorRTBuilder
-from qfx.converters.tensorrt_library import has_gpu
-from qfx.engines.tensorrt import EngineFile, TensorRT
-from qfx.engines.tensorrt_context import Context
+from qfx.engines.tensorrt.binding import has_gpu
+from qfx.engines.tensorrt.builder import TensorRTBuilder
+from qfx.engines.tensorrt.engine import EngineFile, TensorRT
+from qfx.engines.tensorrt.runner import Context
 from tests.engines.tensorrt_engines import (
     ReadBack,
     assert_agrees,
@@ -179,7 +179,7 @@ def test_int8_crosses_an_op_that_stays_in_pytorch(engine):
 @on_both
 def test_torch_compile_builds_an_engine(engine, builds, monkeypatch):
     torch.compiler.reset()
-    monkeypatch.setattr("qfx.engines.tensorrt.TensorRT", engine)
+    monkeypatch.setattr("qfx.engines.tensorrt.engine.TensorRT", engine)
     check(torch.compile(example()[1], backend="qfx_tensorrt"), 5)
     assert len(builds) == 1
 

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import qfx
-from qfx.converters import tensorrt_library
+from qfx.engines.tensorrt import binding as tensorrt_library
 from qfx.ir import qdq
 from tests.converters import harness
 from tests.engines.tensorrt_engines import needs_tensorrt, on_both

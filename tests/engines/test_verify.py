@@ -5,10 +5,10 @@ import torch
 from torch import nn
 
 import qfx
-from qfx.converters.openvino import OpenVinoBuilder
-from qfx.engines.cpu import saturates
-from qfx.engines.onnxruntime import OnnxRuntime
-from qfx.engines.openvino import OpenVINO
+from qfx.engines.onnx.cpu import saturates
+from qfx.engines.onnx.onnxruntime import OnnxRuntime
+from qfx.engines.onnx.openvino import OpenVINO
+from qfx.engines.onnx.openvino_builder import OpenVinoBuilder
 from qfx.engines.verify import unexplained_sqnr
 from qfx.testing import assert_engine_agrees
 from tests.models import Function, images, residual, sqnr

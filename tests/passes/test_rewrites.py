@@ -12,7 +12,7 @@ import qfx
 from qfx import passes as P
 from qfx.ir.origin import op_name
 from qfx.ir.roles import role_of
-from qfx.passes.fused_attention import HoistSlicesToAttention
+from qfx.passes.rewrite.fused_attention import HoistSlicesToAttention
 from qfx.targets import TARGET
 from qfx.testing import assert_keeps_function
 from tests.models import Function, sqnr

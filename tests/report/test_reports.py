@@ -7,8 +7,8 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import qfx
+from tests.drivers.test_budget import data, fragile
 from tests.models import images, residual, sqnr
-from tests.test_budget import data, fragile
 
 NAME = "<script>alert('&')</script><img src=x>\""
 

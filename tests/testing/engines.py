@@ -2,9 +2,9 @@
 
 import pytest
 
-from qfx.engines.migraphx import MIGraphX
-from qfx.engines.onnxruntime import OnnxRuntime
-from qfx.engines.openvino import OpenVINO
+from qfx.engines.migraphx.engine import MIGraphX
+from qfx.engines.onnx.onnxruntime import OnnxRuntime
+from qfx.engines.onnx.openvino import OpenVINO
 from tests.engines import migraphx_library, tensorrt_engines
 
 NO_KERNEL = "ignore:(openvino|onnxruntime) computes in float:qfx.Warning"

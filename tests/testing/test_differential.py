@@ -10,7 +10,7 @@ from hypothesis.errors import UnsatisfiedAssumption
 import qfx
 from qfx import passes as P
 from qfx import testing as T
-from qfx.io.batches import ShapeMismatch
+from qfx.data.batches import ShapeMismatch
 from tests.testing.engines import (
     NO_KERNEL,
     TARGETS,

@@ -9,7 +9,7 @@ from qfx.converters.network import Network, same_grid
 from qfx.converters.ops.activations import clip
 from qfx.converters.table import converter
 from qfx.ir import qdq
-from qfx.ir.qdq import Grid
+from qfx.ir.grid import Grid
 
 
 def _grid(x: Value, *args: Any) -> Grid:

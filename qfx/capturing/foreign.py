@@ -1,0 +1,94 @@
+"""Taking in a graph that `torch.export` or torchao made."""
+
+import collections
+import copy
+from typing import Any
+
+import torch
+from torch import nn
+from torch.export import Dim, ExportedProgram
+from torch.fx import GraphModule, Node
+from torch.utils import _pytree
+
+from qfx.capturing.model import capture
+from qfx.data.batches import Call
+from qfx.errors import Error
+from qfx.ir import origin
+from qfx.ir.annotations import annotation_of, by_hand, set_annotation
+from qfx.ir.edit import value_of
+from qfx.ir.module import Module
+from qfx.ir.origin import describe, op_name
+from qfx.ir.partial import Partial
+from qfx.ir.shapes import example_shape
+
+
+def adopt(graph: Any, verb: str) -> Module:
+    """Our own graph as it is. Another's is captured again, on the shapes that it was made for."""
+    if isinstance(graph, Module):
+        return graph
+    if isinstance(graph, Partial):
+        raise Error(
+            f"`qfx.{verb}` takes one graph, but this model was quantized in parts and still runs "
+            "its own Python. Call it on each of `.parts.values()`."
+        )
+    if isinstance(graph, ExportedProgram):
+        graph = graph.module()
+    nodes = graph.graph.find_nodes(op="placeholder") if isinstance(graph, GraphModule) else []
+    if not nodes or any("val" not in node.meta for node in nodes):
+        raise Error(
+            f"`qfx.{verb}` takes a graph, not a {type(graph).__name__} without shapes. Make one "
+            "with `qfx.quantize(model, calibration)` or `qfx.capture(model, example)`."
+        )
+    items, axes = list[Any](), dict[tuple[int, int], Any]()
+    for node in nodes:
+        value = value_of(node)
+        if isinstance(value, torch.Tensor):
+            index = sum(isinstance(item, torch.Tensor) for item in items)
+            free = [i for i, n in enumerate(value.shape) if isinstance(n, torch.SymInt)]
+            axes |= {(index, axis): Dim.AUTO for axis in free}
+            value = torch.zeros(example_shape(node), dtype=value.dtype, device=value.device)
+        items.append(value)
+    info = getattr(graph.graph._codegen, "pytree_info", None)
+    args, kwargs = _pytree.tree_unflatten(items, info.in_spec) if info else (items, {})
+    return with_annotations(graph, capture(graph, Call(tuple(args), kwargs), axes, batch=False))
+
+
+def with_origins(model: nn.Module) -> nn.Module:
+    """The model, or a copy if it is a graph whose new nodes have yet to be put in their modules."""
+    if isinstance(model, Module) and any(map(origin.is_orphan, model.graph.nodes)):
+        origin.complete(model := copy.deepcopy(model))
+    return model
+
+
+def with_annotations(model: nn.Module, graph: Module) -> Module:
+    """Give a graph that was captured from another the annotations that were made there by hand."""
+    for source in (module for module in model.modules() if isinstance(module, GraphModule)):
+        if not (marked := [node for node in source.graph.nodes if by_hand(node)]):
+            continue
+        theirs, ours = _by_op(source), _by_op(graph)
+        twins = {
+            old: new
+            for op, nodes in theirs.items()
+            if source is model and len(nodes) == len(ours[op])
+            for old, new in zip(nodes, ours[op], strict=True)
+        }
+        for node in marked:
+            if node not in twins:
+                raise Error(
+                    f"The annotation of {describe(node)} cannot be kept, since that node is not "
+                    "found again when the model is captured. Annotate a node that is in use, in "
+                    "the graph that `qfx.capture` makes of the whole model."
+                )
+            set_annotation(twins[node], annotation_of(node))
+    return graph
+
+
+def _by_op(graph: GraphModule) -> dict[tuple[str, str], list[Node]]:
+    """The nodes that are in use, in an order that capture keeps. `relu_` counts as `relu`."""
+    live, found = set[Node](), collections.defaultdict(list)
+    for node in reversed(graph.graph.nodes):
+        if node.is_impure() or live.intersection(node.users):
+            live.add(node)
+            name = op_name(node).rstrip("_") if node.op == "call_function" else ""
+            found[node.op, str(node.target) if node.op == "get_attr" else name].append(node)
+    return found

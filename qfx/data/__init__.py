@@ -1,0 +1,1 @@
+"""Batches: from whatever the user has as data to a model's arguments."""

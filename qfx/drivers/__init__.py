@@ -1,0 +1,1 @@
+"""What runs many passes or pipelines: recipes, budgets and parts."""

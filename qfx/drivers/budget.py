@@ -1,0 +1,146 @@
+"""Meeting an accuracy budget by keeping the cheapest set of layers in float."""
+
+import collections
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import nn
+
+from qfx.capturing.model import evaluating
+from qfx.data.batches import Batches, Call
+from qfx.errors import Error
+from qfx.ir.annotations import reason_of, set_reason
+from qfx.ir.module import Module
+from qfx.ir.reasons import Cause, Reason
+from qfx.report.layers import Noise, layer_errors
+
+_HELD_OUT = 4  # One batch in this many judges, and sets no range.
+_RANKING_SAMPLES = 4
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Budget:
+    """How much accuracy may be lost. Give `sqnr`, or `metric` and `drop`.
+
+    Attributes:
+        sqnr: The lowest SQNR of the outputs against the float model's, in dB.
+        metric: Your own score of a model, on your own data. Higher is better.
+        drop: By how much that score may fall below the float model's.
+        data: Batches on which to rank the layers and measure `sqnr`. By default a quarter of the
+            calibration data, which is then not used for calibration.
+    """
+
+    sqnr: float | None = None
+    metric: Callable[[nn.Module], float] | None = None
+    drop: float | None = None
+    data: Any = dataclasses.field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        given = [x is not None for x in (self.sqnr, self.metric, self.drop)]
+        if given not in ([True, False, False], [False, True, True]):
+            raise Error("A Budget takes either `sqnr`, or both `metric` and `drop`.")
+        if not math.isfinite(self.sqnr or self.drop or 0) or (self.drop or 0) < 0:
+            raise Error("A Budget's `sqnr` must be finite, and its `drop` finite and not negative.")
+
+
+def split(batches: Batches) -> tuple[Batches, Batches]:
+    """The batches that calibrate, and those that judge. If there are few, each is cut by rows."""
+    if len(list(itertools.islice(batches, _HELD_OUT))) == _HELD_OUT:
+        return batches.like(_Every(batches, False)), batches.like(_Every(batches, True))
+    calls = list(batches)
+    if sum(call.size() for call in calls) < 2:
+        raise Error("A budget is judged on data that set no range. Pass two samples or more.")
+    if min(call.size() for call in calls) < 2:
+        return batches.like(calls[:-1]), batches.like(calls[-1:])
+    cuts = [(call, call.size() - max(call.size() // _HELD_OUT, 1)) for call in calls]
+    ranging = [call.rows(slice(cut)) for call, cut in cuts]
+    judging = [call.rows(slice(cut, None)) for call, cut in cuts]
+    return batches.like(ranging), batches.like(judging)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Every:
+    batches: Batches
+    held_out: bool
+
+    def __iter__(self) -> Any:
+        numbered = enumerate(self.batches, 1)
+        return (call for i, call in numbered if (i % _HELD_OUT == 0) == self.held_out)
+
+
+def meet(
+    budget: Budget, model: nn.Module, judging: Batches, quantize: Callable[[Sequence[str]], Module]
+) -> Module:
+    """The cheapest graph found that meets the budget. `quantize` keeps the named layers in float.
+
+    Layers are ranked by their own noise for each multiply-add. Bisection finds how many of the
+    first must stay in float, and then those that the last one has made needless are tried without.
+    """
+    score = functools.partial(_score, budget, model, judging)
+    floor = budget.sqnr if budget.metric is None else score(model) - (budget.drop or 0)
+    assert floor is not None
+    best = -math.inf
+
+    def attempt(names: Sequence[str]) -> tuple[Module, bool]:
+        nonlocal best
+        graph = quantize(names)
+        reached = score(graph)
+        best = max(best, reached)
+        for node in graph.graph.nodes:
+            if (reason := reason_of(node)) and reason.pattern in names:
+                set_reason(node, Reason(Cause.BUDGET, "the accuracy budget needs it in float"))
+        return graph, reached >= floor
+
+    graph, met = attempt([])
+    if met:
+        return graph
+    noise, cost = collections.Counter[str](), collections.Counter[str]()
+    calls = list(judging.first(_RANKING_SAMPLES, graph))
+    sample = joined if (joined := Call.joined(calls)).fits(graph) else calls[0]
+    for layer in layer_errors(model, graph, sample):
+        noise[layer.name] += 10 ** (-layer.sensitivity / 10)  # type: ignore[assignment]
+        cost[layer.name] += layer.multiply_adds
+    ranked = sorted(noise, key=lambda name: -noise[name] / cost[name])
+    # One layer must stay quantized, and the quietest is the one that most budgets can bear.
+    quietest = min(
+        (n for n in ranked if not _holds_others(n, ranked)), key=noise.__getitem__, default=None
+    )
+    ranked = [n for n in ranked if n != quietest and not (quietest or "").startswith(f"{n}.")]
+    fails, meets, found = 0, len(ranked) + 1, None
+    while meets - fails > 1:
+        count = (fails + meets) // 2
+        graph, met = attempt(ranked[:count])
+        fails, meets, found = (fails, count, graph) if met else (count, meets, found)
+    if found is None:
+        what = "a score" if budget.metric else "an SQNR"
+        raise Error(
+            f"The budget cannot be met: it needs {what} of {floor:.4g}, and with all layers but "
+            f"one in float the best is {best:.4g}. Allow more loss, or keep the model in float."
+        )
+    *others, last = ranked[:meets]
+    spare = noise[last]
+    needed = [last]
+    for name in reversed(others):
+        spare -= noise[name]
+        needed += [name] if spare < 0 else []
+    graph, met = attempt(needed) if len(needed) < meets else (found, True)
+    return graph if met else found
+
+
+def _holds_others(name: str, names: Sequence[str]) -> bool:
+    return any(other.startswith(f"{name}.") for other in names)
+
+
+def _score(budget: Budget, model: nn.Module, judging: Batches, module: nn.Module) -> float:
+    with evaluating(module):
+        if budget.metric is not None:
+            return float(budget.metric(module))
+        noise = Noise()
+        with evaluating(model):
+            for call in judging:
+                noise.add(call.outputs(model), call.outputs(module))
+        return noise.sqnr

@@ -1,0 +1,123 @@
+"""Quantizing the largest submodules that can be captured, in a model that cannot be."""
+
+import copy
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from qfx.capturing import autocast
+from qfx.capturing.failure import CaptureError
+from qfx.capturing.model import evaluating
+from qfx.capturing.recording import Recording, recording
+from qfx.capturing.varying import with_capture
+from qfx.data.batches import Batches, ShapeMismatch
+from qfx.errors import Error, summary, warn
+from qfx.ir.module import Module
+from qfx.ir.origin import classes_of, modules_of
+from qfx.ir.partial import Partial
+from qfx.ir.state import State
+from qfx.passes.quantize.annotate import NothingToQuantize
+
+Quantize = Callable[[Module, Batches], Any]
+_UNSEEN = "no calibration batch reached it"
+
+
+@autocast.only({})
+def quantize_parts(
+    model: nn.Module, batches: Batches, dynamic_shapes: Any, quantize: Quantize
+) -> Any:
+    """The whole model's graph if there is one. If not, try its children, then theirs, and so on."""
+    try:
+        return with_capture(model, batches, dynamic_shapes, lambda graph: quantize(graph, batches))
+    except CaptureError as error:
+        left_out = {"": _reason(error)}
+    model = _copy(getattr(model, "_orig_mod", model))
+    parts: dict[str, nn.Module] = {}
+    pending = _children(model, [""])
+    while pending:
+        opened = []
+        for path, calls in recording(model, pending, batches).items():
+            try:
+                parts[path] = _quantize_one(model, path, calls, quantize)
+            except NothingToQuantize as error:
+                left_out[path] = _reason(error)
+            except (CaptureError, ShapeMismatch) as error:
+                opened.append(path)
+                if len(calls) or calls.problem or not _children(model, [path]):
+                    left_out[path] = _reason(error)
+        pending = _children(model, opened)
+    if not parts:
+        raise NothingToQuantize(
+            f"No submodule with weights can be captured and quantized either. {left_out['']}. "
+            "Exclude less, or move the layers into modules of their own."
+        )
+    if unseen := [path for path, reason in left_out.items() if reason == _UNSEEN]:
+        warn(
+            f"No calibration batch reached {len(unseen)} modules, such as {unseen[0]!r}, so they "
+            "stay in float. If the model uses them, add data that takes those branches."
+        )
+    return Partial(model, parts, left_out, _multiply_adds_outside(model, parts, batches))
+
+
+def _reason(error: Error) -> str:
+    return str(error).split("\n")[0]
+
+
+def _copy(model: nn.Module) -> nn.Module:
+    try:
+        return copy.deepcopy(model).eval().requires_grad_(False)
+    except Exception as error:  # Each class refuses in its own way.
+        raise Error(
+            f"`partial=True` works on a copy of the model, but `copy.deepcopy` fails: "
+            f"{summary(error)} Remove the attribute that cannot be copied."
+        ) from error
+
+
+def _children(model: nn.Module, parents: Iterable[str]) -> list[str]:
+    """The paths of the children that hold a matrix or a kernel. A shared module has one path."""
+    paths = {module: path for path, module in model.named_modules()}
+    return [
+        path
+        for parent in parents
+        for name, child in model.get_submodule(parent).named_children()
+        if (path := f"{parent}.{name}".lstrip(".")) == paths[child]
+        and any(weight.ndim > 1 for weight in child.parameters())
+    ]
+
+
+def _quantize_one(model: nn.Module, path: str, calls: Recording, quantize: Quantize) -> nn.Module:
+    if calls.problem or not len(calls):
+        raise CaptureError(calls.problem or _UNSEEN)
+    module = model.get_submodule(path)
+    batches = Batches(calls, module)
+    batches.look_ahead = True
+    if calls.dtypes:  # The block is in the code around the module, where capture does not look.
+        module = copy.copy(module)
+        module.forward = autocast.only(calls.dtypes)(module.forward)
+
+    def in_the_models_names(graph: Module) -> nn.Module:
+        State(graph).modules = classes_of(model)
+        for node in graph.graph.nodes:
+            stack = [(f"{path}.{inner}".rstrip("."), cls) for inner, cls in modules_of(node)]
+            node.meta["nn_module_stack"] = {entry[0]: entry for entry in stack}
+        return quantize(graph, batches)
+
+    # Inside such a model any size may depend on the data, whatever calibration happens to show.
+    return with_capture(module, batches, None, in_the_models_names, every_axis=True)
+
+
+def _multiply_adds_outside(model: nn.Module, paths: Iterable[str], batches: Batches) -> int:
+    counter, marks = FlopCounterMode(display=False), []
+    hooks = [
+        register(lambda *_: marks.append(counter.get_total_flops()))
+        for module in map(model.get_submodule, paths)
+        for register in (module.register_forward_pre_hook, module.register_forward_hook)
+    ]
+    with evaluating(model), counter:
+        next(iter(batches)).map(torch.clone)(model)
+    for hook in hooks:
+        hook.remove()
+    return (counter.get_total_flops() - sum(marks[1::2]) + sum(marks[::2])) // 2

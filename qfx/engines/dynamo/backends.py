@@ -1,0 +1,197 @@
+"""The `torch.compile` backends.
+
+One Dynamo graph serves every instance of a class, and gets the weights as arguments. Engines want
+them as constants. So each call looks up the programs for its weights, and checks that those have
+not changed.
+
+Nothing is done before the first call. An error there reaches the user as it is, where Dynamo would
+wrap it, or with `suppress_errors` run the model in eager mode.
+"""
+
+import collections
+import contextlib
+import dataclasses
+import functools
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.fx import GraphModule
+
+from qfx.engines import Lowered, get_engine
+from qfx.engines.dynamo.traced import Traced
+from qfx.engines.dynamo.weights import Watch, addresses
+from qfx.errors import Error, warn
+from qfx.passes import Pipeline
+from qfx.passes.rewrite import sequences
+
+_KEPT_PROGRAMS = 16  # For one set of weights, of which each has a copy.
+_KEPT_CALLS = 1024
+_capturing = threading.RLock()  # `torch.export` changes global state.
+
+
+def _backend(name: str, engine: str) -> Callable[..., Any]:
+    def backend(graph: GraphModule, _: Any, *, options: Any = None, mode: Any = None) -> Any:
+        return Compiled(Traced(graph), engine, options or {}, mode).run
+
+    backend.__name__ = name
+    return backend
+
+
+cpu = _backend("qfx", "openvino")
+migraphx = _backend("qfx_migraphx", "migraphx")
+tensorrt = _backend("qfx_tensorrt", "tensorrt")
+
+
+@dataclasses.dataclass
+class _Instance:
+    """The programs for one set of weights: with the numbers that each holds for, and by call."""
+
+    watch: Watch
+    programs: collections.deque[tuple[Any, Lowered]]
+    served: dict[Any, Lowered]
+
+
+class Compiled:
+    """Runs one Dynamo graph on an engine."""
+
+    def __init__(self, traced: Traced, engine: str, options: Mapping[str, Any], mode: Any) -> None:
+        self._traced, self._mode = traced, mode
+        self._options = dict(options)
+        self._engine_name = engine
+        self._strict = self._options.pop("strict", False)
+        self._check_nan = self._options.pop("check_nan", False)
+        self._changes = collections.Counter[int]()
+        self._latest: dict[int, Any] = {}
+        self._arrange(set(traced.weights), set())
+
+    def _arrange(self, weights: set[int], written: set[int]) -> None:
+        """Choose which arguments are built into programs. One assignment, for other threads."""
+        weights -= written
+        inputs = [i for i in self._traced.tensors if i not in weights]
+        self._state = sorted(weights), inputs, sorted(written), dict[Any, _Instance]()
+
+    def run(self, *args: Any) -> Any:
+        weights, inputs, written, instances = self._state
+        bound, given = [args[i] for i in weights], [args[i] for i in inputs]
+        call = (*[x.shape for x in given], *[_number(args[i]) for i in self._traced.numbers])
+        instance = instances.get(addresses(bound))
+        program = instance.served.get(call) if instance and instance.watch.holds(bound) else None
+        if program is None:
+            with _capturing:
+                if self._state[3] is instances:
+                    program = self._program(args, call)
+            if program is None:
+                return self.run(*args)
+        if written and _overlap([args[i] for i in written], bound + given):
+            return self._in_pytorch(args)
+        device = self._device
+        given = [
+            x.detach().to(device) if x.requires_grad or x.device != device else x
+            for x in given or [torch.zeros(1)]
+        ]
+        results = program.forward(*given)
+        for i in reversed(written):
+            args[i].detach().copy_(results.pop())
+        return self._traced.finish(args, results)
+
+    def _program(self, args: Sequence[Any], call: tuple[Any, ...]) -> Lowered | None:
+        """Find or make the program for a call. None if the arguments had to be arranged anew."""
+        self._check()
+        weights, inputs, written, instances = self._state
+        bound, given = [args[i] for i in weights], [args[i] for i in inputs]
+        key, numbers = addresses(bound), call[len(inputs) :]
+        instance = instances.get(key)
+        if instance is None or not instance.watch.holds(bound):
+            if restless := self._restless(dict(zip(weights, bound, strict=True))):
+                self._arrange(set(weights) - restless, set(written))
+                return None
+            means = [weights.index(i) for i in self._traced.means if i in weights]
+            watch = Watch(bound, means, lambda _: instances.pop(key, None))
+            instance = _Instance(watch, collections.deque(maxlen=_KEPT_PROGRAMS), {})
+            for other, old in list(instances.items()):
+                if old.watch.references.keys() == watch.references.keys():
+                    instances.pop(other, None)
+            instances[key] = instance
+        program = next((p for n, p in instance.programs if n == numbers and _takes(p, given)), None)
+        if program is None:
+            engine = self._engine
+            with torch.inference_mode(False), torch.no_grad():
+                graph, more = self._traced.capture(args, inputs, written)
+                if more:
+                    self._arrange(set(weights), more.union(written))
+                    return None
+                Pipeline(sequences.for_engines()).in_place(graph)
+                program = Lowered(graph, engine, self._strict, self._check_nan)
+            if len(instance.programs) == _KEPT_PROGRAMS:
+                instance.served.clear()
+            instance.programs.append((numbers, program))
+        if len(instance.served) == _KEPT_CALLS:
+            instance.served.clear()
+        instance.served[call] = program
+        return program
+
+    def _in_pytorch(self, args: Sequence[Any]) -> Any:
+        problem = "a graph that writes to one of two tensors which share their memory"
+        remedy = "Write to a `.clone()`, or compute the result out of place."
+        if self._strict:
+            raise Error(f"{self._engine.name} cannot run {problem}. {remedy}")
+        warn(f"PyTorch, not {self._engine.name}, runs {problem}. {remedy}")
+        with torch.no_grad():
+            results = self._traced.core(*self._traced.unboxed(args))
+        return self._traced.finish(args, results)
+
+    @functools.cached_property
+    def _engine(self) -> Any:
+        return get_engine(self._engine_name, self._options)
+
+    @functools.cached_property
+    def _device(self) -> torch.device:
+        return self._engine.device()
+
+    def _check(self) -> None:
+        name = self._engine.name
+        if self._mode is not None:
+            raise Error(f"qfx's backends have no mode {self._mode!r}. Use `options=` instead.")
+        if self._traced.needs_gradients:
+            raise Error(
+                f"This call needs gradients, but {name} computes none. Call the compiled model "
+                "under `torch.no_grad()`, and train the model itself."
+            )
+        if torch._C._is_any_autocast_enabled():
+            raise Error(
+                f"{name} does not follow `torch.autocast`. Call the model outside of it, and "
+                "choose a narrower float with `options={'precision': …}`."
+            )
+
+    def _restless(self, weights: dict[int, torch.Tensor]) -> set[int]:
+        """Buffers that keep changing while the trained weights do not: state, such as a counter."""
+        marks = {i: (id(x), x.is_inference() or x._version) for i, x in weights.items()}
+        changed = [i for i, mark in marks.items() if self._latest.get(i, mark) != mark]
+        self._latest = marks
+        if any(_is_trained(weights[i]) for i in changed):
+            return set()
+        self._changes.update(changed)
+        return {i for i in changed if self._changes[i] > 1}
+
+
+def _is_trained(x: torch.Tensor) -> bool:
+    return isinstance(x, nn.Parameter) or x.dtype in (torch.int8, torch.uint8)
+
+
+def _number(x: Any) -> Any:
+    return repr(x.item()) if isinstance(x, torch.Tensor) else x  # NaN is not equal to itself.
+
+
+def _takes(program: Lowered, inputs: Sequence[torch.Tensor]) -> bool:
+    with contextlib.suppress(Error):
+        program.signature.flatten(inputs or [torch.zeros(1)], {})
+        return True
+    return False
+
+
+def _overlap(written: Sequence[torch.Tensor], tensors: Sequence[torch.Tensor]) -> bool:
+    owners = collections.Counter(x.untyped_storage().data_ptr() for x in tensors if x.numel())
+    return any(owners[x.untyped_storage().data_ptr()] > 1 for x in written)

@@ -1,0 +1,160 @@
+"""MIGraphX, on an AMD GPU or on its reference target."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from torch.fx import GraphModule, Node
+
+from qfx.converters import Builder, build
+from qfx.engines.base import Engine, EngineFailure
+from qfx.engines.cache import cached, fingerprint
+from qfx.engines.migraphx import binding as migraphx_c
+from qfx.engines.migraphx.binding import Program
+from qfx.engines.migraphx.builder import MIGraphXBuilder
+from qfx.engines.migraphx.runner import Runner
+from qfx.errors import Error, warn
+from qfx.formats.atomic import PathLike
+from qfx.ir import qdq
+from qfx.ir.edit import arguments, nodes_in, value_of
+from qfx.ir.roles import WEIGHTED, role_of
+
+_PRECISIONS = {"float32": None, "float16": torch.float16}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Options:
+    precision: str = "float32"
+
+    def __post_init__(self) -> None:
+        if self.precision not in tuple(_PRECISIONS):
+            raise Error(
+                f"migraphx's precision is one of {list(_PRECISIONS)}, not {self.precision!r}."
+            )
+        migraphx_c.library()
+
+    def builder(self) -> Builder:
+        return MIGraphXBuilder(_PRECISIONS[self.precision])
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MxrFile(_Options):
+    """Writes the uncompiled program, for the example's shapes."""
+
+    dynamic: ClassVar[bool] = False
+
+    def write(self, graph: GraphModule, path: Path) -> None:
+        build(graph, self.builder()).save(path)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MIGraphX(_Options, Engine):
+    """Options of MIGraphX.
+
+    Attributes:
+        precision: "float16" runs all work that is not in int8 in float16. With "float32", each
+            tensor keeps the type that it has in the graph.
+        target: "gpu", or "ref", which is MIGraphX's slow reference on the CPU. By default "gpu" if
+            there is one, and otherwise "ref" with a warning.
+        gpu: The GPU's index. By default, PyTorch's current one.
+        exhaustive_tune: Whether to try every kernel, which takes far longer to compile.
+        cache_dir: A folder that keeps compiled programs between processes.
+    """
+
+    target: str | None = None
+    gpu: int | None = None
+    exhaustive_tune: bool = False
+    cache_dir: PathLike | None = None
+
+    name = "migraphx"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.target not in (None, "gpu", "ref"):
+            raise Error(f"migraphx's target is 'gpu' or 'ref', not {self.target!r}.")
+
+    def device(self) -> torch.device:
+        return self._device
+
+    @functools.cached_property
+    def _device(self) -> torch.device:
+        if self.target != "ref" and torch.version.hip and torch.cuda.is_available():
+            gpu = torch.cuda.current_device() if self.gpu is None else self.gpu
+            if gpu not in range(torch.cuda.device_count()):
+                raise Error(f"`gpu` is from 0 to {torch.cuda.device_count() - 1}, not {gpu!r}.")
+            return torch.device("cuda", gpu)
+        if self.target != "ref" and (self.target or self.gpu is not None):
+            raise Error(
+                "PyTorch sees no AMD GPU. Install PyTorch's build for ROCm, or use `target='ref'` "
+                "to check results on the CPU."
+            )
+        if self.target is None:
+            _warn_of_ref()
+        return torch.device("cpu")
+
+    def slow_layers(self, graph: GraphModule) -> dict[Node, str]:
+        return {node: why for node in graph.graph.nodes if (why := _why_in_float(node))}
+
+    def compile(self, part: GraphModule) -> Runner:
+        device = self.device()
+        target = "gpu" if device.type == "cuda" else "ref"
+
+        def make() -> Program:
+            program = build(part, self.builder())
+            try:
+                program.compile(target, self.exhaustive_tune)
+            except Error as error:
+                raise EngineFailure(f"the part that holds it does not compile. {error}") from error
+            return program
+
+        def entry() -> tuple[Program, bytes]:
+            return (program := make()), program.to_bytes()
+
+        names = [node.name for node in part.graph.find_nodes(op="placeholder")]
+        # A program belongs to the GPU that is current when it is made.
+        with torch.cuda.device(device) if target == "gpu" else contextlib.nullcontext():
+            if self.cache_dir is None:
+                return Runner(make(), names, device)
+            options = self.precision, self.exhaustive_tune, target, names
+            key = fingerprint(part, self.name, options, _platform(device))
+            return Runner(cached(self.cache_dir, key, entry, Program.from_bytes), names, device)
+
+
+def _why_in_float(layer: Node) -> str | None:
+    """Why `simplify_qdq` leaves a layer in float although both of its operands are quantized."""
+    role, operands = role_of(layer), nodes_in(layer.args[:2])
+    if role not in (*WEIGHTED, "matmul") or not all(map(qdq.is_dequantize, operands)):
+        return None
+    if role == "conv_transpose":
+        return "MIGraphX has no int8 transposed convolution"
+    if any(value_of(x.args[0]).dtype.itemsize != 1 for x in operands):
+        return "MIGraphX has integer kernels for 8 bits only"
+    x, weight = operands
+    rank = value_of(weight).ndim
+    output_axis = rank - 1 if role == "matmul" else 0
+    across = weight.target is qdq.DQ_PER_CHANNEL and arguments(weight)["axis"] % rank != output_axis
+    if across or x.target is qdq.DQ_PER_CHANNEL:
+        return "MIGraphX's int8 kernels take per-channel scales only for a weight's output channels"
+    return None
+
+
+@functools.cache
+def _warn_of_ref() -> None:
+    warn(
+        "PyTorch sees no AMD GPU, so MIGraphX runs on its `ref` target, which is for checking "
+        "results and not for speed. `target='ref'` chooses that without this warning."
+    )
+
+
+def _platform(device: torch.device) -> list[Any]:
+    """What else a compiled program depends on. An empty program records the library's version."""
+    settings = sorted(item for item in os.environ.items() if item[0].startswith("MIGRAPHX_"))
+    facts: list[Any] = [Program().to_bytes(), settings]
+    if device.type == "cuda":
+        gpu = torch.cuda.get_device_properties(device)
+        facts += [torch.version.hip, gpu.name, gpu.gcnArchName, gpu.multi_processor_count]
+    return facts

@@ -1,0 +1,309 @@
+"""Builds an ONNX model in the Q/DQ format."""
+
+import collections
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import onnx
+import torch
+from onnx import TensorProto, helper
+
+from qfx.converters.builder import Builder, Size, Unsupported, Value, Window, output_names
+from qfx.errors import Error
+from qfx.ir.grid import Grid
+
+OPSET, IR_VERSION = 21, 10
+_LARGEST_MODEL = 2**31 - 2**24  # A protocol buffer holds less than 2 GiB.
+_TYPES = {
+    torch.float32: TensorProto.FLOAT,
+    torch.bool: TensorProto.BOOL,
+    torch.int8: TensorProto.INT8,
+    torch.uint8: TensorProto.UINT8,
+    torch.int16: TensorProto.INT16,
+    torch.uint16: TensorProto.UINT16,
+    torch.int32: TensorProto.INT32,
+    torch.int64: TensorProto.INT64,
+}
+_RENAMED = {"eq": "Equal", "lt": "Less"}
+_FURTHER_OUTPUTS = {"DynamicQuantizeLinear": (".scale", ".zero_point")}
+
+
+@dataclasses.dataclass
+class _Node:
+    op: str
+    inputs: list[str]
+    output: str
+    attributes: dict[str, Any]
+    label: str
+
+    @property
+    def outputs(self) -> list[str]:
+        return [self.output + suffix for suffix in ("", *_FURTHER_OUTPUTS.get(self.op, ()))]
+
+
+class OnnxBuilder(Builder):
+    """A handle is a tensor's name. Nothing is serialized before `finish`, so dry runs are cheap."""
+
+    name = "ONNX"
+
+    def __init__(self) -> None:
+        self._inputs: list[onnx.ValueInfoProto] = []
+        self.constants: dict[str, torch.Tensor] = {}
+        self._nodes: list[_Node] = []
+        self._outputs: list[onnx.ValueInfoProto] = []
+        self._dynamic: dict[str, list[str]] = {}
+        self._numbers = itertools.count()
+        self._symbols: dict[Any, str] = collections.defaultdict(lambda: f"n{len(self._symbols)}")
+
+    def node(self, op: str, *inputs: Value | str | None, **attributes: Any) -> str:
+        names = [x.handle if isinstance(x, Value) else x or "" for x in inputs]
+        while not names[-1]:
+            names.pop()
+        output = f"{op}:{next(self._numbers)}"
+        self._nodes.append(_Node(op, names, output, attributes, self.label))
+        return output
+
+    def _type(self, dtype: torch.dtype) -> int:
+        if dtype not in _TYPES:
+            raise self.lacks(f"{dtype} tensors")
+        return _TYPES[dtype]
+
+    def _info(self, name: str, shape: Sequence[Size], dtype: torch.dtype) -> onnx.ValueInfoProto:
+        sizes = [size if isinstance(size, int) else self._symbols[size] for size in shape]
+        return helper.make_tensor_value_info(name, self._type(dtype), sizes)
+
+    def _integers(self, sizes: Sequence[int | Value]) -> str:
+        if all(isinstance(size, int) for size in sizes):
+            return self.constant(torch.tensor(list(sizes), dtype=torch.int64))
+        parts = [self._integers([size]) if isinstance(size, int) else size for size in sizes]
+        return self.node("Concat", *parts, axis=0)
+
+    def input(self, name: str, shape: Sequence[Size], dtype: torch.dtype) -> str:
+        self._inputs.append(self._info(name, shape, dtype))
+        return name
+
+    def constant(self, tensor: torch.Tensor) -> str:
+        self._type(tensor.dtype)
+        self.constants[name := f"constant:{next(self._numbers)}"] = tensor
+        return name
+
+    def finish(self, outputs: Sequence[Value]) -> onnx.ModelProto:
+        self.name_outputs(outputs)
+        return self.model()
+
+    def name_outputs(self, outputs: Sequence[Value]) -> None:
+        names = output_names([info.name for info in self._inputs], len(outputs))
+        for x, name in zip(outputs, names, strict=True):
+            self._nodes.append(_Node("Identity", [x.handle], name, {}, "an output"))
+            self._outputs.append(self._info(name, x.shape, x.dtype))
+
+    def live_nodes(self) -> list[_Node]:
+        needed, live = {info.name for info in self._outputs}, []
+        for node in reversed(self._nodes):
+            if node.output in needed:
+                needed.update(node.inputs)
+                live.append(node)
+        return live[::-1]
+
+    def readers(self) -> dict[str, list[_Node]]:
+        """For each tensor, the live nodes that read it."""
+        found = collections.defaultdict(list)
+        for node in self.live_nodes():
+            for name in dict.fromkeys(node.inputs):
+                found[name].append(node)
+        return found
+
+    def model(self) -> onnx.ModelProto:
+        nodes = [
+            helper.make_node(n.op, n.inputs, n.outputs, f"{n.output} {n.label}", **n.attributes)
+            for n in self.live_nodes()
+        ]
+        model = helper.make_model(
+            helper.make_graph(nodes, "qfx", self._inputs, self._outputs),
+            opset_imports=[helper.make_opsetid("", OPSET)],
+            ir_version=IR_VERSION,
+            producer_name="qfx",
+        )
+        needed = {name for node in nodes for name in node.input}
+        constants = {name: tensor for name, tensor in self.constants.items() if name in needed}
+        if sum(tensor.nbytes for tensor in constants.values()) > _LARGEST_MODEL:
+            raise Error("one ONNX model holds less than 2 GiB. Lower the model in parts.")
+        for name, tensor in constants.items():
+            data = tensor.contiguous().numpy().tobytes()
+            model.graph.initializer.add(
+                name=name, data_type=_TYPES[tensor.dtype], dims=tensor.shape, raw_data=data
+            )
+        return model
+
+    def rounding(self, op: str, x: Value | str, grid: Grid) -> str:
+        if grid.dtype == torch.int32 and op == "QuantizeLinear":
+            raise self.lacks("quantization to int32")
+        scale, zero_point = self.constant(grid.scale), self.constant(grid.zero_point.to(grid.dtype))
+        axis = {} if grid.axis is None else {"axis": grid.axis}
+        return self.node(op, x, scale, zero_point, **axis)
+
+    def quantize(self, x: Value, grid: Grid) -> str:
+        return self.rounding("QuantizeLinear", x, grid)
+
+    def dequantize(self, x: Value, grid: Grid, dtype: torch.dtype) -> str:
+        return self.rounding("DequantizeLinear", x, grid)
+
+    def round_dynamically(self, x: Value) -> str:
+        self.node("DynamicQuantizeLinear", x)
+        parts = self._nodes[-1].outputs
+        self._dynamic[rounded := self.node("DequantizeLinear", *parts)] = parts
+        return rounded
+
+    def dynamic_product(self, x: Value, weight: Value) -> tuple[str, str] | None:
+        """An integer product and its float result, if `x` was quantized dynamically."""
+        if x.handle not in self._dynamic or weight.source is None:
+            return None
+        (stored, grid), (integers, scale, zero_point) = weight.source, self._dynamic[x.handle]
+        if grid.dtype != torch.int8 or grid.axis == 0 or grid.zero_point.any():
+            return None
+        weights, middle = self.integer_weights(stored, grid)
+        sums = self.node("MatMulInteger", integers, weights, zero_point, middle)
+        scales = self.node("Mul", scale, self.constant(grid.scale))
+        return sums, self.node("Mul", self.node("Cast", sums, to=TensorProto.FLOAT), scales)
+
+    def integer_weights(self, stored: Value, grid: Grid) -> tuple[Value | str, str]:
+        """The (in, out) weights of an integer product, and their zero points."""
+        return stored, self.constant(grid.zero_point.to(grid.dtype))
+
+    def cast(self, x: Value, dtype: torch.dtype) -> str:
+        return self.node("Cast", x, to=self._type(dtype))
+
+    def unary(self, op: str, x: Value) -> str:
+        return self.node(op.capitalize(), x)
+
+    def binary(self, op: str, a: Value, b: Value) -> str:
+        _need_arithmetic_type(a)
+        # A lone number stays a scalar, which is the form that compilers' patterns look for.
+        number = b.constant.reshape(()) if b.constant is not None and set(b.shape) == {1} else None
+        second = b if number is None else self.constant(number.to(b.dtype))
+        return self.node(_RENAMED.get(op, op.capitalize()), a, second)
+
+    def where(self, condition: Value, a: Value, b: Value) -> str:
+        _need_arithmetic_type(a)
+        return self.node("Where", condition, a, b)
+
+    def reduce(self, op: str, x: Value, axes: Sequence[int]) -> str:
+        _need_arithmetic_type(x)
+        if op == "mean" and x.rank == 4 and list(axes) == [2, 3]:
+            return self.node("GlobalAveragePool", x)  # Engines have int8 kernels for this one.
+        return self.node(f"Reduce{op.capitalize()}", x, self._integers(axes))
+
+    def softmax(self, x: Value, axis: int) -> str:
+        return self.node("Softmax", x, axis=axis)
+
+    def matmul(self, a: Value, b: Value) -> str:
+        return self.node("MatMul", a, b)
+
+    def conv(self, x: Value, weight: Value, bias: Value | None, window: Window, groups: int) -> str:
+        return self.node("Conv", x, weight, bias, group=groups, **window_attributes(window))
+
+    def conv_transpose(
+        self, x: Value, weight: Value, bias: Value | None, window: Window, groups: int
+    ) -> str:
+        return self.node(
+            "ConvTranspose", x, weight, bias, group=groups, **window_attributes(window)
+        )
+
+    def max_pool(self, x: Value, window: Window) -> str:
+        return self.node("MaxPool", x, **window_attributes(window))
+
+    def avg_pool(self, x: Value, window: Window, count_padding: bool) -> str:
+        attributes = window_attributes(window)
+        del attributes["dilations"]
+        return self.node("AveragePool", x, count_include_pad=int(count_padding), **attributes)
+
+    def reshape(self, x: Value, shape: Sequence[int | Value]) -> str:
+        if sum(isinstance(size, Value) for size in shape) == 1:
+            shape = [-1 if isinstance(size, Value) else size for size in shape]
+        return self.node("Reshape", x, self._integers(shape))
+
+    def transpose(self, x: Value, order: Sequence[int]) -> str:
+        return self.node("Transpose", x, perm=list(order))
+
+    def expand(self, x: Value, shape: Sequence[int | Value]) -> str:
+        return self.node("Expand", x, self._integers(shape))
+
+    def slice(self, x: Value, axis: int, start: int | Value, length: int | Value, step: int) -> str:
+        first, steps = self._integers([start]), self._integers([step])
+        if isinstance(start, int) and isinstance(length, int):
+            end = self._integers([start + length * step])
+        else:
+            end = self.node("Add", first, self.node("Mul", self._integers([length]), steps))
+        return self.node("Slice", x, first, end, self._integers([axis]), steps)
+
+    def concat(self, xs: Sequence[Value], axis: int) -> str:
+        return self.node("Concat", *xs, axis=axis)
+
+    def gather(self, x: Value, indices: Value, axis: int) -> str:
+        return self.node("Gather", x, indices, axis=axis)
+
+    def pad(self, x: Value, before: Sequence[int], after: Sequence[int], value: float) -> str:
+        filling = self.constant(torch.tensor(value).to(x.dtype))
+        return self.node("Pad", x, self._integers([*before, *after]), filling)
+
+    def size(self, x: Value, axis: int) -> str:
+        return self.node("Shape", x, start=axis, end=axis + 1)
+
+    def arange(self, length: Value) -> str:
+        zero, one = self.constant(torch.tensor(0)), self.constant(torch.tensor(1))
+        return self.node("Range", zero, self.node("Squeeze", length), one)
+
+    def activation(self, op: str, x: Value, *parameters: float) -> str:
+        match op:
+            case "gelu" | "gelu_tanh":
+                return self.node("Gelu", x, approximate="none" if op == "gelu" else "tanh")
+            case "hardswish":
+                return self.node("HardSwish", x)
+            case "hardsigmoid":
+                return self.node("HardSigmoid", x, alpha=1 / 6, beta=0.5)
+            case "leaky_relu":
+                return self.node("LeakyRelu", x, alpha=parameters[0])
+            case "clip":
+                return self.node("Clip", x, *(self.constant(torch.tensor(p)) for p in parameters))
+        raise self.lacks(op)
+
+    def linear(self, x: Value, weight: Value, bias: Value | None) -> str:
+        if x.rank == 2 and bias is not None and bias.source:  # NPUs know a bias only in a Gemm.
+            return self.node("Gemm", x, weight, bias)
+        dynamic = self.dynamic_product(x, weight)
+        product = dynamic[1] if dynamic else self.node("MatMul", x, weight)
+        return product if bias is None else self.node("Add", product, bias)
+
+    def layer_norm(self, x: Value, weight: Value, bias: Value, eps: float) -> str:
+        return self.node("LayerNormalization", x, weight, bias, axis=-weight.rank, epsilon=eps)
+
+    def resize(self, x: Value, shape: Sequence[int | Value], mode: str, align_corners: bool) -> str:
+        linear = "align_corners" if align_corners else "half_pixel"
+        return self.node(
+            "Resize",
+            *(x, None, None, self._integers(shape)),
+            mode=mode,
+            nearest_mode="floor",
+            coordinate_transformation_mode="asymmetric" if mode == "nearest" else linear,
+        )
+
+
+def redirect(readers: Sequence[_Node], old: str, new: str) -> None:
+    for reader in readers:
+        reader.inputs[:] = [new if name == old else name for name in reader.inputs]
+
+
+def window_attributes(window: Window) -> dict[str, Any]:
+    return {
+        "kernel_shape": window.kernel,
+        "strides": window.stride,
+        "pads": window.before + window.after,
+        "dilations": window.dilation,
+    }
+
+
+def _need_arithmetic_type(x: Value) -> None:
+    if x.dtype not in (torch.float32, torch.int32, torch.int64, torch.bool):
+        raise Unsupported(f"ONNX engines have no arithmetic in {x.dtype}")

@@ -1,0 +1,117 @@
+"""Writing ONNX files, and trying each on the CPU engines as a user would load it."""
+
+import dataclasses
+import importlib.util
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import ClassVar
+
+import numpy as np
+import torch
+from torch.fx import Node
+
+from qfx.converters import Builder, Network, build
+from qfx.engines.onnx.builder import OnnxBuilder
+from qfx.engines.onnx.openvino_builder import OpenVinoBuilder
+from qfx.engines.verify import unexplained_sqnr
+from qfx.errors import summary, warn
+from qfx.ir import conditions, qdq
+from qfx.ir.edit import readers, value_of
+from qfx.ir.module import Module
+from qfx.ir.roles import role_of
+from qfx.ir.signature import Input
+from qfx.ir.state import State
+
+_ENGINES = ("openvino", "onnxruntime")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class OnnxFile:
+    """Options of `.onnx` files.
+
+    Attributes:
+        verify: Whether the file is run on each CPU engine that is installed, and compared with
+            the graph. A warning names an engine that gets it wrong.
+    """
+
+    verify: bool = True
+
+    dynamic: ClassVar[bool] = True
+
+    def builder(self) -> Builder:
+        return OnnxBuilder()
+
+    def write(self, graph: Module, path: Path) -> None:
+        # Compilers for NPUs and GPUs match plain Q/DQ patterns, which the workarounds would hide.
+        for_openvino = State(graph).engine == "openvino"
+        builder = OpenVinoBuilder("ONNX", saturates=False) if for_openvino else self.builder()
+        path.write_bytes(build(graph, builder).SerializeToString())
+        if self.verify:
+            _verify(graph, path)
+
+
+def _verify(graph: Module, path: Path) -> None:
+    inputs, flat = _made_up_inputs(graph), torch.fx.GraphModule(graph, _without_signature(graph))
+    try:
+        flat(*inputs)
+    except (RuntimeError, IndexError) as error:
+        warn(f"The file is not checked, as the graph rejects random inputs: {summary(error)}")
+        return
+    boundary_type = Network(OnnxBuilder()).boundary_type
+    with tempfile.TemporaryDirectory() as folder:
+        np.savez(Path(folder, "inputs"), *(x.to(boundary_type(x.dtype)).numpy() for x in inputs))
+        for engine in filter(importlib.util.find_spec, _ENGINES):
+            # In a process of its own, since an engine's fault may be a crash.
+            script = Path(__file__).with_name("run_file.py")
+            command = [sys.executable, "-P", str(script), engine, str(path), folder]
+            run = subprocess.run(command, capture_output=True, text=True, errors="replace")
+            if run.returncode:
+                last = run.stderr.strip().rpartition("\n")[2][:200]
+                problem = "crashes" if run.returncode < 0 else f"fails ({last})"
+            else:
+                outputs = list(map(torch.from_numpy, np.load(Path(folder, "out.npz")).values()))
+                if (sqnr := unexplained_sqnr(flat, inputs, outputs)) is None:
+                    continue
+                problem = f"is wrong, at {sqnr:.1f} dB from the graph"
+            warn(
+                f"On {engine}, the exported file {problem}. Run it on another engine, quantize for "
+                "this CPU with target='cpu', or use `qfx.lower`."
+            )
+
+
+def _without_signature(graph: Module) -> torch.fx.Graph:
+    flat = torch.fx.Graph()
+    flat.output(flat.graph_copy(graph.graph, {}))
+    return flat
+
+
+def _made_up_inputs(graph: Module) -> list[torch.Tensor]:
+    """At the example's shapes, with a batch of two if the graph takes that."""
+    declared = graph.signature.inputs
+    shapes = [(min(x.shape[0], 2), *x.shape[1:]) if 0 in x.dynamic else x.shape for x in declared]
+    if not all(conditions.evaluate(one, shapes) for one in graph.signature.conditions):
+        shapes = [x.shape for x in declared]
+    generator = torch.Generator().manual_seed(0)
+
+    def draw(node: Node, x: Input, shape: tuple[int, ...]) -> torch.Tensor:
+        uniform = torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu")
+        if not x.dtype.is_floating_point:  # 0 and 1 are valid as tokens, indices and masks.
+            return (uniform < 0.8).to(x.dtype)
+        low, high = _calibrated_range(node) or (0.0, 1.0)
+        return (low + uniform * (high - low)).to(x.dtype)
+
+    return list(map(draw, graph.graph.find_nodes(op="placeholder"), declared, shapes))
+
+
+def _calibrated_range(node: Node) -> tuple[float, float] | None:
+    """The middle half of what the first Q takes, since real data is seldom at its ends."""
+    for user in readers(node):
+        if user.target is qdq.Q:
+            scale, zero_point, low, high = map(float, user.args[1:5])  # type: ignore[arg-type]
+            return (low - zero_point) * scale / 2, (high - zero_point) * scale / 2
+        moves = role_of(user) in ("reshape", "select") and torch.is_tensor(value_of(user))
+        if moves and (found := _calibrated_range(user)):
+            return found
+    return None

@@ -1,0 +1,191 @@
+"""OpenVINO on the CPU."""
+
+import dataclasses
+import functools
+import os
+import queue
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from qfx.converters import build
+from qfx.engines import forking
+from qfx.engines.base import EngineFailure, Runner
+from qfx.engines.cache import cached, fingerprint
+from qfx.engines.onnx.cpu import CpuEngine, quantized_layers, saturates
+from qfx.engines.onnx.cpu_builder import Product, can_saturate
+from qfx.engines.onnx.openvino_builder import OpenVinoBuilder
+from qfx.errors import Error, require, warn
+from qfx.formats.atomic import PathLike
+from qfx.ir.edit import arguments, constant_of
+from qfx.ir.grid import Grid
+from qfx.ir.origin import describe
+from qfx.ir.roles import role_of
+
+_PRECISIONS = {"float32": "f32", "bfloat16": "bf16"}
+_PRODUCTS = ("Convolution", "Deconvolution", "FullyConnected", "MatMul", "Subgraph")
+
+
+@functools.cache
+def _openvino() -> Any:
+    os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
+    return require("openvino", "The openvino engine")
+
+
+def _core() -> Any:
+    """A new one for each program.
+
+    A core keeps the threads of a freed program for the next, and a forked child has none of them.
+    """
+    return _openvino().Core()
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class OpenVINO(CpuEngine):
+    """Options of the default CPU engine.
+
+    Attributes:
+        precision: "float32" or "bfloat16", for the work that is not in int8.
+        config: Further properties for `compile_model`.
+        cache_dir: A folder in which to keep compiled models.
+    """
+
+    precision: str = "float32"
+    config: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    cache_dir: PathLike | None = None
+
+    name = "openvino"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _openvino()
+        if self.precision not in _PRECISIONS:
+            raise Error(f"openvino's precision is one of {[*_PRECISIONS]}, not {self.precision!r}.")
+        if self.precision != "float32":  # The graph has no such rounding to compare with.
+            object.__setattr__(self, "verify", False)
+
+    def builder(self) -> OpenVinoBuilder:
+        return OpenVinoBuilder(self.name, saturates(OpenVINO))
+
+    def _properties(self) -> dict[str, Any]:
+        return {
+            "PERFORMANCE_HINT": "LATENCY",
+            "INFERENCE_PRECISION_HINT": _PRECISIONS[self.precision],
+            "INFERENCE_NUM_THREADS": self.threads or torch.get_num_threads(),
+            # Otherwise it quantizes the inputs of layers that the graph keeps in float.
+            "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
+            **self.config,
+        }
+
+    def load(self, model: bytes) -> "Program":
+        core = _core()
+        try:
+            return Program(core.compile_model(core.read_model(model), "CPU", self._properties()))
+        except RuntimeError as error:
+            raise _failure("compile", error) from error
+
+    def compile(self, part: GraphModule) -> Runner:
+        def make() -> Any:
+            builder = self.builder()
+            program: Any = self._load_part(build(part, builder).SerializeToString())
+            kernels = [builder.products_in([names]) for names in program.int8_kernels()]
+            self._warn_of_float_kernels(part, kernels)
+            return program
+
+        def make_and_serialize() -> tuple[Program, bytes]:
+            program = make()
+            return program, program.compiled.export_model().getvalue()
+
+        def restore(data: bytes) -> Program:
+            try:
+                return Program(_core().import_model(data, "CPU", self._properties()))
+            except RuntimeError as error:
+                raise Error(str(error)) from error
+
+        if self.cache_dir is None:
+            return make()
+        machine = _core().get_property("CPU", "FULL_DEVICE_NAME"), saturates(OpenVINO)
+        key = fingerprint(part, _openvino().__version__, machine, self._properties())
+        return cached(self.cache_dir, key, make_and_serialize, restore)
+
+    def int8_kernels(self, model: bytes) -> Iterator[str]:
+        return self.load(model).int8_kernels()
+
+    def why_in_float(self, layer: Node) -> str | None:
+        if reason := super().why_in_float(layer):
+            return reason
+        x: Any = layer.args[0]
+        if isinstance(x.args[1], Node) and x.args[1].op == "call_function":
+            return "its input's scale is found at run time. Use engine='onnxruntime'"
+        if saturates(OpenVINO) and _too_wide(layer):
+            return (
+                "its integers are too large for this CPU's int8 kernels, which would saturate. "
+                "Quantize with target='cpu-avx2', or use engine='onnxruntime'"
+            )
+        if role_of(layer) == "conv_transpose":
+            from_zero = x.args[2] == torch.iinfo(x.args[-1]).min
+            if not from_zero or arguments(layer)["groups"] > 1:
+                return "its int8 transposed convolution takes no groups and no negative inputs"
+        return None
+
+    def _warn_of_float_kernels(self, part: GraphModule, kernels: list[set[Product]]) -> None:
+        """Its choice of kernels also depends on sizes and on the CPU, so read it back."""
+        unforeseen = (describe(x) for x in quantized_layers(part) if not self.why_in_float(x))
+        found = {product.layer for products in kernels for product in products}
+        slow = [layer for layer in dict.fromkeys(unforeseen) if layer not in found]
+        if len(slow) > kernels.count(set()):  # A fused kernel can lose the names of its nodes.
+            more = f" and {len(slow) - 3} more" if len(slow) > 3 else ""
+            warn(
+                f"openvino computes in float {', '.join(slow[:3])}{more}, because it chose no int8 "
+                "kernel for those sizes on this CPU. The result is right, but no faster for it."
+            )
+
+
+def _failure(verb: str, error: RuntimeError) -> EngineFailure:
+    cause = str(error).strip().splitlines()[-1][:200].rstrip(". ")
+    return EngineFailure(f"OpenVINO could not {verb} the part that holds it: {cause}")
+
+
+def _too_wide(layer: Node) -> bool:
+    operand: Any = layer.args[1]
+    integers, role = constant_of(operand.args[0]), role_of(layer)
+    if integers is not None and role == "matmul" and integers.ndim == 2:
+        integers, role = integers.T, "linear"
+    grid = Grid(torch.ones(()), torch.zeros(()), None, *operand.args[-3:])
+    return can_saturate(integers, grid, 0 if role in ("conv", "linear") else None)
+
+
+class Program:
+    """A compiled model, which reads and writes PyTorch's memory directly."""
+
+    def __init__(self, compiled: Any) -> None:
+        self.compiled = compiled
+        self._tensor = _openvino().Tensor
+        self._idle: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        forking.owns_threads(self)
+
+    def int8_kernels(self) -> Iterator[str]:
+        """For each int8 product that it runs, the names of the nodes behind it."""
+        for op in self.compiled.get_runtime_model().get_ops():
+            types = [port.get_element_type().get_type_name() for port in op.inputs()[:2]]
+            if sum(name in ("u8", "i8") for name in types) == 2:
+                info = op.get_rt_info()
+                if info["layerType"].astype(str) in _PRODUCTS:
+                    yield info["originalLayersNames"].astype(str)
+
+    def __call__(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
+        try:
+            request = self._idle.get_nowait()
+        except queue.Empty:
+            request = self.compiled.create_infer_request()
+        for i, x in enumerate(inputs):
+            request.set_input_tensor(i, self._tensor(x.detach().numpy(), shared_memory=True))
+        for i, x in enumerate(outputs):
+            request.set_output_tensor(i, self._tensor(x.numpy(), shared_memory=True))
+        try:
+            request.infer(share_outputs=True)
+        except RuntimeError as error:  # With dynamic shapes, this is where it chooses kernels.
+            raise _failure("run", error) from error
+        self._idle.put(request)

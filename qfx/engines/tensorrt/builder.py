@@ -1,0 +1,378 @@
+"""Builds a strongly typed TensorRT network."""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from qfx.converters.builder import Builder, Size, Unsupported, Value, Window, output_names
+from qfx.converters.network import Network, is_static
+from qfx.engines.tensorrt import binding as library
+from qfx.errors import Error
+from qfx.ir.grid import Grid
+
+_TYPES = {
+    torch.float32: "FLOAT",
+    torch.float16: "HALF",
+    torch.bfloat16: "BF16",
+    torch.bool: "BOOL",
+    torch.uint8: "UINT8",
+    torch.int8: "INT8",
+    torch.int32: "INT32",
+    torch.int64: "INT64",
+}
+_RENAMED = {"add": "SUM", "mul": "PROD", "eq": "EQUAL", "lt": "LESS", "mean": "AVG"}
+_ACTIVATIONS = {
+    "relu": "RELU",
+    "sigmoid": "SIGMOID",
+    "tanh": "TANH",
+    "gelu": "GELU_ERF",
+    "gelu_tanh": "GELU_TANH",
+    "hardsigmoid": "HARD_SIGMOID",
+    "leaky_relu": "LEAKY_RELU",
+    "clip": "CLIP",
+}
+_LARGEST_RANK, _LARGEST_WINDOW = 8, 99_999
+
+
+class TensorRTBuilder(Builder):
+    """A handle is an `ITensor`. TensorRT checks each layer as it is added, in a dry run too.
+
+    The builder owns the network and the weights that it points to, so `finish` returns the builder.
+    TensorRT has uint8 only in inputs and outputs, so in between such a tensor is held in float32.
+    """
+
+    name = "TensorRT"
+    floats = (torch.float32, torch.float16, torch.bfloat16)
+
+    def __init__(self, trt: Any, precision: torch.dtype | None = None) -> None:
+        self.trt, self.precision = trt, precision
+        self.inputs: list[str] = []
+        self._kept: list[torch.Tensor] = []
+
+    @functools.cached_property
+    def network(self) -> Any:
+        flags = 1 << int(self.trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
+        return library.new_builder(self.trt).create_network(flags)
+
+    def layer(
+        self, kind: str, *args: Any, inputs: Mapping[int, Any] | None = None, **attributes: Any
+    ) -> Any:
+        """Call `add_<kind>`, set further inputs and attributes, and return the layer's output."""
+        integers = any(isinstance(x, Value) and x.dtype == torch.int8 for x in args)
+        if integers and kind not in ("cast", "dequantize"):
+            raise self.lacks(f"{kind} of int8 tensors")
+        args = tuple(x.handle if isinstance(x, Value) else x for x in args)
+        with library.errors() as errors:
+            layer = getattr(self.network, f"add_{kind}")(*args)
+            if layer is not None:
+                output = layer.get_output(0)
+                layer.name = output.name = f"{self.label} [{self.network.num_layers}]"
+                for index, x in (inputs or {}).items():
+                    layer.set_input(index, x)
+                for attribute, value in attributes.items():
+                    setattr(layer, attribute, value)
+                # Reading a shape makes TensorRT check the layer. What it raises varies by version.
+                with contextlib.suppress(RuntimeError, ValueError):
+                    len(output.shape)
+                    return output
+        raise Unsupported(f"TensorRT rejects its {kind} layer: {errors}")
+
+    def _type(self, dtype: torch.dtype) -> Any:
+        if dtype not in _TYPES:
+            raise self.lacks(f"{dtype} tensors")
+        return getattr(self.trt.DataType, _TYPES[dtype])
+
+    def _dims(self, shape: Sequence[Any], unknown: int = -1) -> list[int]:
+        if len(shape) > _LARGEST_RANK:
+            raise self.lacks(f"tensors of more than {_LARGEST_RANK} axes")
+        return [size if isinstance(size, int) else unknown for size in shape]
+
+    def _weights(self, tensor: torch.Tensor) -> Any:
+        self._kept.append(tensor := tensor.contiguous())
+        return self.trt.Weights(self._type(tensor.dtype), tensor.data_ptr(), tensor.numel())
+
+    def _vector(self, sizes: Sequence[Any]) -> Any:
+        """A shape tensor, from ints and from values or handles that hold one size each."""
+        parts = []
+        for static, group in itertools.groupby(sizes, is_static):
+            run = list(group)
+            parts += [self.constant(torch.tensor(run))] if static else run
+        handles = [x.handle if isinstance(x, Value) else x for x in parts]
+        return handles[0] if len(handles) == 1 else self.layer("concatenation", handles, axis=0)
+
+    def _sizes(self, x: Value) -> list[Any]:
+        return [n if is_static(n) else self.size(x, axis) for axis, n in enumerate(x.shape)]
+
+    def input(self, name: str, shape: Sequence[Size], dtype: torch.dtype) -> Any:
+        tensor = self.network.add_input(name, self._type(dtype), self._dims(shape))
+        for axis, size in enumerate(shape):
+            if not is_static(size):  # Axes of one name are known to be equal.
+                tensor.set_dimension_name(axis, str(size))
+        self.inputs.append(name)
+        held = self._type(torch.float32)
+        return self.layer("cast", tensor, held) if dtype == torch.uint8 else tensor
+
+    def constant(self, tensor: torch.Tensor) -> Any:
+        tensor = tensor.float() if tensor.dtype == torch.uint8 else tensor
+        return self.layer("constant", self._dims(tensor.shape), self._weights(tensor))
+
+    def finish(self, outputs: Sequence[Value]) -> "TensorRTBuilder":
+        for x, name in zip(outputs, output_names(self.inputs, len(outputs)), strict=True):
+            tensor = x.handle
+            if x.dtype == torch.uint8:
+                tensor = self.layer("cast", tensor, self._type(x.dtype))
+            elif tensor.is_network_input or tensor.is_network_output:
+                tensor = self.layer("identity", tensor)
+            tensor.name = name
+            self.network.mark_output(tensor)
+        return self
+
+    def _rounding(self, kind: str, x: Value, grid: Grid, real: torch.dtype, to: torch.dtype) -> Any:
+        if grid.zero_point.any() or grid.dtype != torch.int8:
+            zero_point = int(grid.zero_point.flatten()[grid.zero_point.abs().argmax()])
+            raise Error(
+                f"it is quantized to {grid.dtype} with zero point {zero_point}, and TensorRT takes "
+                'only int8 with zero point 0. Quantize the model with `target="tensorrt"`.'
+            )
+        scale = grid.scale
+        if not library.has_float32_scales(self.trt):
+            info = torch.finfo(real)
+            scale = scale.clamp(info.tiny * info.eps, info.max).to(real)
+        options: dict[str, Any] = {} if grid.axis is None else {"axis": grid.axis}
+        source = x if x.rank else self.layer("shuffle", x.handle, reshape_dims=[1])
+        result = self.layer(kind, source, self.constant(scale), self._type(to), **options)
+        return result if x.rank else self.layer("shuffle", result, reshape_dims=[])
+
+    def quantize(self, x: Value, grid: Grid) -> Any:
+        return self._rounding("quantize", x, grid, x.dtype, grid.dtype)
+
+    def dequantize(self, x: Value, grid: Grid, dtype: torch.dtype) -> Any:
+        if x.dtype == torch.int32 and x.constant is not None:  # TensorRT wants a bias in float.
+            return self.constant(grid.dequantize(x.constant).to(dtype))
+        return self._rounding("dequantize", x, grid, dtype, dtype)
+
+    def cast(self, x: Value, dtype: torch.dtype) -> Any:
+        if dtype in (torch.int8, torch.uint8):
+            raise self.lacks(f"cast to {dtype} that wraps around")
+        if x.dtype == torch.int8 and dtype != torch.float32:
+            return self.layer("cast", self.cast(x, torch.float32), self._type(dtype))
+        return self.layer("cast", x, self._type(dtype))
+
+    def unary(self, op: str, x: Value) -> Any:
+        if op in _ACTIVATIONS:
+            return self.activation(op, x)
+        if op == "neg" and not x.dtype.is_floating_point:
+            return Network(self).binary("sub", 0, x).handle
+        return self.layer("unary", x, getattr(self.trt.UnaryOperation, op.upper()))
+
+    def activation(self, op: str, x: Value, *parameters: float) -> Any:
+        if op not in _ACTIVATIONS:
+            raise self.lacks(op)
+        parameters = (1 / 6, 0.5) if op == "hardsigmoid" else parameters
+        if not all(map(math.isfinite, parameters)):
+            raise self.lacks(f"{op} with infinite parameters")
+        kind = getattr(self.trt.ActivationType, _ACTIVATIONS[op])
+        options: dict[str, Any] = dict(zip(("alpha", "beta"), parameters, strict=False))
+        return self.layer("activation", x, kind, **options)
+
+    def binary(self, op: str, a: Value, b: Value) -> Any:
+        if a.dtype == torch.uint8 and op not in ("eq", "lt", "min", "max"):
+            raise self.lacks("uint8 arithmetic that wraps around")
+        kind = getattr(self.trt.ElementWiseOperation, _RENAMED.get(op, op.upper()))
+        return self.layer("elementwise", a, b, kind)
+
+    def where(self, condition: Value, a: Value, b: Value) -> Any:
+        return self.layer("select", condition, a, b)
+
+    def _wide(self, x: Value) -> Any:
+        """A strongly typed layer sums in its operands' type, where PyTorch sums in float32."""
+        return self.cast(x, torch.float32) if x.dtype in self.floats[1:] else x
+
+    def _narrow(self, result: Any, like: Value) -> Any:
+        narrow = like.dtype in self.floats[1:]
+        return self.layer("cast", result, self._type(like.dtype)) if narrow else result
+
+    def reduce(self, op: str, x: Value, axes: Sequence[int]) -> Any:
+        area = x.shape[2:]
+        pools = op == "mean" and x.source and x.rank == 4 and list(axes) == [2, 3]
+        if pools and is_static(*area) and math.prod(area) <= _LARGEST_WINDOW:
+            # Of the two layers, only pooling is documented to run in int8.
+            return self.avg_pool(x, Window(area, (1, 1), (0, 0), (0, 0), (1, 1)), False)
+        kind = getattr(self.trt.ReduceOperation, _RENAMED.get(op, op.upper()))
+        return self._narrow(self.layer("reduce", self._wide(x), kind, _mask(axes), True), x)
+
+    def softmax(self, x: Value, axis: int) -> Any:
+        return self.layer("softmax", x, axes=_mask([axis]))
+
+    def layer_norm(self, x: Value, weight: Value, bias: Value, eps: float) -> Any:
+        shape = (1,) * (x.rank - weight.rank) + weight.shape
+        operands = [x, *(Network(self).reshape(operand, shape) for operand in (weight, bias))]
+        kind = "normalization" + "_v2" * hasattr(self.network, "add_normalization_v2")
+        axes = _mask(range(x.rank - weight.rank, x.rank))
+        return self._narrow(self.layer(kind, *map(self._wide, operands), axes, epsilon=eps), x)
+
+    def matmul(self, a: Value, b: Value) -> Any:
+        plain = self.trt.MatrixOperation.NONE
+        return self.layer("matrix_multiply", a, plain, b, plain)
+
+    def _sliding(self, kind: str, x: Value, window: Window, *args: Any, **options: Any) -> Any:
+        """Windows have two axes or three, so one with a single axis gets a second, of size 1."""
+        line = x.rank == 3
+        options |= {
+            "stride_nd": window.stride + (1,) * line,
+            "pre_padding": window.before + (0,) * line,
+            "post_padding": window.after + (0,) * line,
+        }
+        if not line:
+            return self.layer(kind, x, *args, **options)
+        image = self.layer("shuffle", x, reshape_dims=[0, 0, 0, 1])  # 0 keeps an axis's size.
+        result = self.layer(kind, image, *args, **options)
+        return self.layer("shuffle", result, reshape_dims=[0, 0, 0])
+
+    def _convolve(
+        self, kind: str, x: Value, operands: list[Any], window: Window, maps: Size, groups: int
+    ) -> Any:
+        if not is_static(*operands[0].shape):
+            raise self.lacks("convolution with a weight whose shape varies")
+        extra = (1,) * (x.rank == 3)
+        operands[0] = Network(self).reshape(operands[0], operands[0].shape + extra)
+        weights, inputs = [self.trt.Weights(self._type(x.dtype))] * 2, {}
+        for i, operand in enumerate(operands):
+            if operand is not None and operand.constant is not None:
+                weights[i] = self._weights(operand.constant.to(x.dtype))
+            elif operand is not None:
+                inputs[i + 1] = operand.handle
+        options = {"inputs": inputs, "num_groups": groups, "dilation_nd": window.dilation + extra}
+        return self._sliding(kind, x, window, maps, window.kernel + extra, *weights, **options)
+
+    def conv(self, x: Value, weight: Value, bias: Value | None, window: Window, groups: int) -> Any:
+        return self._convolve("convolution_nd", x, [weight, bias], window, weight.shape[0], groups)
+
+    def conv_transpose(
+        self, x: Value, weight: Value, bias: Value | None, window: Window, groups: int
+    ) -> Any:
+        if max(window.stride) > 1 and max(window.dilation) > 1:  # No kernel does both.
+            weight, ones = self._spread(weight, window.dilation), (1,) * len(window.kernel)
+            window = dataclasses.replace(window, kernel=weight.shape[2:], dilation=ones)
+        maps = weight.shape[1] * groups
+        return self._convolve("deconvolution_nd", x, [weight, bias], window, maps, groups)
+
+    def _spread(self, weight: Value, dilation: Sequence[int]) -> Value:
+        """A dilated weight as a plain one, with zeros in the gaps."""
+        if weight.source and (weight.source[1].axis or 0) < 2:
+            integers, grid = weight.source
+            return Network(self).dequantize(self._spread(integers, dilation), grid, weight.dtype)
+        if weight.constant is None:
+            raise self.lacks("strided and dilated transposed convolution of a computed weight")
+        sizes = [(n - 1) * gap + 1 for n, gap in zip(weight.shape[2:], dilation, strict=True)]
+        spread = weight.constant.new_zeros(*weight.shape[:2], *sizes)
+        taps = [slice(None, None, gap) for gap in (1, 1, *dilation)]
+        spread[tuple(taps)] = weight.constant
+        return Network(self).constant(spread)
+
+    def _pool(self, op: str, x: Value, window: Window, **options: Any) -> Any:
+        kind, kernel = getattr(self.trt.PoolingType, op), window.kernel + (1,) * (x.rank == 3)
+        return self._sliding("pooling_nd", x, window, kind, kernel, **options)
+
+    def max_pool(self, x: Value, window: Window) -> Any:
+        if set(window.dilation) == {1}:
+            return self._pool("MAX", x, window)
+        if not is_static(*x.shape[2:]):
+            raise self.lacks("dilated pooling over sizes that vary")
+        net = Network(self)
+        x = net.pad(x, window.before, window.after, -math.inf)
+        steps = zip(window.kernel, window.stride, window.dilation, strict=True)
+        for axis, (size, stride, gap) in enumerate(steps, 2):
+            count = (x.shape[axis] - gap * (size - 1) - 1) // stride + 1
+            taps = [net.slice(x, axis, i * gap, count, stride) for i in range(size)]
+            x = functools.reduce(functools.partial(net.binary, "max"), taps)
+        return x.handle
+
+    def avg_pool(self, x: Value, window: Window, count_padding: bool) -> Any:
+        if count_padding and window.before != window.after:  # TensorRT counts only even padding.
+            x, none = Network(self).pad(x, window.before, window.after, 0), (0,) * (x.rank - 2)
+            window = dataclasses.replace(window, before=none, after=none)
+        return self._pool("AVERAGE", x, window, average_count_excludes_padding=not count_padding)
+
+    def _shaped(
+        self, kind: str, x: Value, attribute: str, shape: Sequence[Any], **more: Any
+    ) -> Any:
+        """A layer whose shape is an attribute if it is static, and a second input otherwise."""
+        dims = self._dims(shape)
+        given = {attribute: dims} if is_static(*shape) else {"inputs": {1: self._vector(shape)}}
+        return self.layer(kind, x, **given, **more)
+
+    def reshape(self, x: Value, shape: Sequence[int | Value]) -> Any:
+        if sum(not is_static(size) for size in shape) == 1:
+            shape = self._dims(shape)
+        return self._shaped("shuffle", x, "reshape_dims", shape)
+
+    def resize(self, x: Value, shape: Sequence[int | Value], mode: str, align_corners: bool) -> Any:
+        linear = "ALIGN_CORNERS" if align_corners else "HALF_PIXEL"
+        places = "ASYMMETRIC" if mode == "nearest" else linear
+        options = {
+            "resize_mode": getattr(self.trt.InterpolationMode, mode.upper()),
+            "coordinate_transformation": getattr(self.trt.ResizeCoordinateTransformation, places),
+            "nearest_rounding": self.trt.ResizeRoundMode.FLOOR,
+        }
+        return self._shaped("resize", x, "shape", shape, **options)
+
+    def transpose(self, x: Value, order: Sequence[int]) -> Any:
+        return self.layer("shuffle", x, first_transpose=list(order))
+
+    def _slice(
+        self, x: Value, start: list[Any], shape: list[Any], stride: list[int], fill: Any = None
+    ) -> Any:
+        given = enumerate((start, shape), 1)
+        inputs = {i: self._vector(sizes) for i, sizes in given if not is_static(*sizes)}
+        options = {}
+        if fill is not None:
+            inputs[4], options["mode"] = fill, self.trt.SampleMode.FILL
+        start, shape = self._dims(start, 0), self._dims(shape, 0)
+        return self.layer("slice", x, start, shape, stride, inputs=inputs, **options)
+
+    def expand(self, x: Value, shape: Sequence[int | Value]) -> Any:
+        return self._slice(x, [0] * x.rank, list(shape), [int(size != 1) for size in x.shape])
+
+    def slice(self, x: Value, axis: int, start: int | Value, length: int | Value, step: int) -> Any:
+        starts: list[Any] = [0] * x.rank
+        shape, stride = self._sizes(x), [1] * x.rank
+        starts[axis], shape[axis], stride[axis] = start, length, step
+        return self._slice(x, starts, shape, stride)
+
+    def pad(self, x: Value, before: Sequence[int], after: Sequence[int], value: float) -> Any:
+        shape = self._sizes(x)
+        for axis, more in enumerate(map(sum, zip(before, after, strict=True))):
+            if is_static(shape[axis]):
+                shape[axis] += more
+            elif more:
+                add = self.trt.ElementWiseOperation.SUM
+                shape[axis] = self.layer("elementwise", shape[axis], self._vector([more]), add)
+        fill = self.constant(torch.tensor(value).to(x.dtype))
+        return self._slice(x, [-amount for amount in before], shape, [1] * x.rank, fill)
+
+    def concat(self, xs: Sequence[Value], axis: int) -> Any:
+        if xs[0].dtype == torch.int8:
+            raise self.lacks("concatenation of int8 tensors")
+        return self.layer("concatenation", [x.handle for x in xs], axis=axis)
+
+    def gather(self, x: Value, indices: Value, axis: int) -> Any:
+        return self.layer("gather", x, indices, axis)
+
+    def size(self, x: Value, axis: int) -> Any:
+        return self.layer("slice", self.layer("shape", x.handle), [axis], [1], [1])
+
+    def arange(self, length: Value) -> Any:
+        first, step = self.constant(torch.tensor(0)), self._vector([1])
+        operation, inputs = self.trt.FillOperation.LINSPACE, {0: length.handle, 1: first, 2: step}
+        return self.layer("fill", [0], operation, self._type(torch.int64), inputs=inputs)
+
+
+def _mask(axes: Sequence[int]) -> int:
+    return sum(1 << axis for axis in axes)

@@ -1,0 +1,1 @@
+"""Files: `.qfx`, `.pt2`, and ONNX import."""

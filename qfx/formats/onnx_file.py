@@ -1,0 +1,133 @@
+"""Reading a float ONNX file, and refusing early what cannot be imported."""
+
+import collections
+import functools
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx.inliner
+import torch
+from google.protobuf.message import DecodeError
+from onnx import helper, numpy_helper
+
+from qfx.errors import Error, summary
+from qfx.formats import limits
+from qfx.formats.onnx_ops import OPS
+
+FIRST_OPSET = 13
+MAX_FILE_BYTES = 2 << 30
+MAX_WEIGHT_BYTES = 16 << 30
+_STANDARD = ("", "ai.onnx")
+
+
+def read_model(path: Path) -> onnx.ModelProto:
+    """The model, with the weights in external files not yet read."""
+    if not path.is_file():
+        raise Error(f"There is no file {path}. Check the path.")
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise Error(
+            f"{path} is past the {MAX_FILE_BYTES >> 30} GiB that an ONNX file can hold. "
+            "Export it with external data."
+        )
+    foreign = Error(f"{path} is not an ONNX model, or it is truncated. Copy or export it again.")
+    try:
+        model = onnx.load_model_from_string(path.read_bytes())
+    except OSError as error:
+        raise Error(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
+    except DecodeError as error:
+        raise foreign from error
+    opset = next((x.version for x in model.opset_import if x.domain in _STANDARD), None)
+    if opset is None or not model.graph.output:
+        raise foreign
+    if opset < FIRST_OPSET:
+        raise Error(
+            f"{path} has opset {opset}, and qfx reads {FIRST_OPSET} and later. Export it again, "
+            f"or convert it with `onnx.version_converter.convert_version(model, {FIRST_OPSET})`."
+        )
+    _check_counts(model)
+    model = onnx.inliner.inline_local_functions(model) if model.functions else model
+    _check_ops(model.graph, path)
+    if sum(map(_bytes, model.graph.initializer)) > MAX_WEIGHT_BYTES:
+        raise Error(
+            f"The weights of {path} are past the limit of {MAX_WEIGHT_BYTES >> 30} GiB. "
+            "Quantize the model in parts."
+        )
+    return model
+
+
+def _check_counts(model: onnx.ModelProto) -> None:
+    """Functions that call each other twice make a graph of any size from a few bytes."""
+    bodies = {(f.domain, f.name, f.overload): f.node for f in model.functions}
+
+    @functools.cache
+    def inlined(key: tuple[str, str, str], depth: int) -> int:
+        limits.check(depth, limits.MAX_DEPTH // 4, "levels of functions")
+        return count(bodies[key], depth + 1)
+
+    def count(nodes: Any, depth: int) -> int:
+        limits.check(total := len(nodes), limits.MAX_NODES, "nodes and results")
+        for node in nodes:
+            limits.check(
+                max(len(node.input), len(node.output)), limits.MAX_ITEMS, "items in a list"
+            )
+            key = (node.domain, node.op_type, node.overload)
+            total += inlined(key, depth) if key in bodies else len(node.output[1:])
+            total += sum(count(a.g.node, depth + 1) for a in node.attribute if a.HasField("g"))
+            limits.check(total, limits.MAX_NODES, "nodes and results")
+        return total
+
+    graph = model.graph
+    count(graph.node, 0)
+    limits.check(len(graph.input) + len(graph.initializer), limits.MAX_NODES, "nodes and results")
+    limits.check(len(graph.output), limits.MAX_ITEMS, "items in a list")
+
+
+def _check_ops(graph: onnx.GraphProto, path: Path) -> None:
+    missing = collections.defaultdict(list)
+    for node in graph.node:
+        op = node.op_type if node.domain in _STANDARD else f"{node.domain}.{node.op_type}"
+        if op not in OPS:
+            missing[op].append(node.name or node.op_type)
+    if any("uantizeLinear" in op or "QLinear" in op for op in missing):
+        raise Error(f"{path} is already quantized. Give the float model that it was made from.")
+    if missing:
+        listed = ", ".join(f"{op} (at {names[0]!r})" for op, names in missing.items())
+        raise Error(
+            f"{path} has ops that qfx cannot import: {listed}. Quantize the PyTorch model that "
+            "it came from, or cut those ops off with `onnx.utils.extract_model`."
+        )
+
+
+def _bytes(tensor: onnx.TensorProto) -> int:
+    known = tensor.data_type in helper.get_all_tensor_dtypes()
+    each = helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize if known else 1
+    return math.prod(tensor.dims) * each
+
+
+def read_tensor(tensor: onnx.TensorProto, path: Path) -> torch.Tensor:
+    """ONNX itself keeps external data inside the model's folder."""
+    place = next((entry.value for entry in tensor.external_data if entry.key == "location"), None)
+    try:
+        return torch.from_numpy(np.array(numpy_helper.to_array(tensor, str(path.parent))))
+    except (OSError, ValueError, TypeError, KeyError, onnx.checker.ValidationError) as error:
+        remedy = "Export the model again, in float32."
+        if place:
+            remedy = f"Keep the whole of {place!r} beside it, as a plain file."
+        raise Error(
+            f"Cannot read the tensor {tensor.name!r} of {path} ({summary(error)}). {remedy}"
+        ) from error
+
+
+def read_attributes(node: onnx.NodeProto, path: Path) -> dict[str, Any]:
+    found = {a.name: helper.get_attribute_value(a) for a in node.attribute}
+    for name, value in found.items():
+        if isinstance(value, bytes):
+            found[name] = value.decode(errors="replace")
+        elif isinstance(value, onnx.TensorProto):
+            found[name] = read_tensor(value, path)
+    if node.op_type == "Split":
+        found["num_outputs"] = len(node.output)
+    return found

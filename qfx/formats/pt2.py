@@ -1,0 +1,173 @@
+"""Reading a `.pt2` file from `torch.export.save`.
+
+`torch.export.load` unpickles parts of the archive and evaluates its size expressions. This reads
+the graph's JSON and the raw weights instead, under the rules of a `.qfx` file: known ops only,
+and no name from the file in the generated code.
+"""
+
+import functools
+import operator
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch._export.serde import serialize
+from torch.fx import Graph, Node
+
+from qfx.errors import Error, summary
+from qfx.formats import codec, limits
+from qfx.ir.edit import parameter_names, store
+from qfx.ir.module import Module
+from qfx.ir.signature import Input, Signature, SignatureCodeGen
+from qfx.ir.tree import Tree
+
+_ENUMS = {
+    "as_scalar_type": serialize._SERIALIZE_TO_TORCH_DTYPE,
+    "as_layout": serialize._SERIALIZE_TO_TORCH_LAYOUT,
+    "as_memory_format": serialize._SERIALIZE_TO_TORCH_MEMORY_FORMAT,
+}
+_PLAIN = ("as_int", "as_ints", "as_bool", "as_bools", "as_string")
+
+
+def read_pt2(path: Path) -> Module:
+    """The exported graph, on the CPU. It returns a tensor, or a tuple if there are several."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            members = {info.filename.partition("/")[2]: info for info in archive.infolist()}
+            texts = [info.file_size for name, info in members.items() if name.endswith(".json")]
+            total = sum(info.file_size for info in members.values())
+            if total > limits.MAX_FILE_BYTES or max(texts, default=0) > limits.MAX_HEADER_BYTES:
+                raise limits.PastLimit(limits.BYTES)
+            return _Reader(archive, members).module
+    except limits.PastLimit as error:
+        raise Error(f"{path} is {error}. If it is a real model, export it in parts.") from None
+    except Exception as error:  # Whatever a damaged archive trips over, it is the file's fault.
+        reason = error if isinstance(error, Error | ValueError) else summary(error)
+        raise Error(
+            f"Cannot read {path} as an exported program: {reason}. Save it again with "
+            "`torch.export.save`, or pass the model as module:callable."
+        ) from error
+
+
+class _Reader:
+    def __init__(self, archive: zipfile.ZipFile, members: dict[str, zipfile.ZipInfo]) -> None:
+        # Any number of tensors may be views of one member.
+        self.read = functools.cache(lambda name: bytearray(archive.read(members[name])))
+        self.module = Module(nn.Module(), Graph())
+        self.graph, self.nodes = self.module.graph, dict[str, Node]()
+        program = codec.parse(self.read("models/model.json"))["graph_module"]
+        body, specs = program["graph"], program["signature"]
+        count = sum(max(len(x["outputs"]), 1) for x in body["nodes"]) + len(specs["input_specs"])
+        limits.check(count, limits.MAX_NODES, "nodes and results")
+        limits.check(len(body["outputs"]), limits.MAX_ITEMS, "items in a list")
+        inputs = self._inputs(specs["input_specs"], body["tensor_values"])
+        for entry in body["nodes"]:
+            self._call(entry)
+        if any("user_output" not in spec for spec in specs["output_specs"]):
+            raise ValueError("the model changes its inputs or its buffers")
+        outputs = [x for x in map(self._argument, body["outputs"]) if isinstance(x, Node)]
+        self.graph.output(outputs)
+        leaf, names = Tree("leaf"), tuple(x.name for x in inputs)
+        several = Tree("tuple", tuple, tuple(range(len(outputs))), (leaf,) * len(outputs))
+        result = leaf if len(outputs) == 1 else several
+        signature = Signature(names, {}, dict.fromkeys(names, leaf), inputs, (), result)
+        self.graph.set_codegen(SignatureCodeGen(signature))
+        self.module.recompile()
+        limits.infer_shapes(self.module)
+
+    def _inputs(self, specs: list[Any], values: dict[str, Any]) -> tuple[Input, ...]:
+        payloads = {
+            name: (folder, payload)
+            for folder in ("weights", "constants")
+            for config in [codec.parse(self.read(f"data/{folder}/model_{folder}_config.json"))]
+            for name, payload in config["config"].items()
+        }
+        inputs: list[Input] = []
+        for kind, spec in sorted(
+            (next(iter(s.items())) for s in specs), key=lambda s: s[0] != "user_input"
+        ):
+            if kind in ("parameter", "buffer", "tensor_constant"):
+                tensor = self._tensor(*payloads[spec[f"{kind}_name"]])
+                target = store(self.module, f"tensor_{len(self.nodes)}", tensor)
+                self.nodes[spec["arg"]["name"]] = self.graph.create_node("get_attr", target)
+            elif kind == "user_input" and "as_tensor" in spec["arg"]:
+                name = spec["arg"]["as_tensor"]["name"]
+                self.nodes[name] = self.graph.placeholder(f"input_{len(inputs)}")
+                sizes = values[name]["sizes"]
+                dtype = _ENUMS["as_scalar_type"][values[name]["dtype"]]
+                free = tuple(axis for axis, size in enumerate(sizes) if "as_expr" in size)
+                inputs.append(Input(name, dtype, _numbers(sizes), free))
+        return tuple(inputs)
+
+    def _tensor(self, folder: str, payload: dict[str, Any]) -> torch.Tensor:
+        if payload["use_pickle"]:
+            raise ValueError("it holds pickled objects, which could run code")
+        meta, data = payload["tensor_meta"], self.read(f"data/{folder}/{payload['path_name']}")
+        dtype, sizes = _ENUMS["as_scalar_type"][meta["dtype"]], _numbers(meta["sizes"])
+        if 0 in sizes:
+            return torch.empty(sizes, dtype=dtype)
+        flat = torch.frombuffer(data, dtype=dtype)
+        return flat.as_strided(sizes, _numbers(meta["strides"]), meta["storage_offset"]["as_int"])
+
+    def _call(self, entry: dict[str, Any]) -> None:
+        op = codec.op_named(entry["target"].removeprefix("torch.ops."), in_place=True)
+        node = self.graph.call_function(op)
+        known = {name: name for name in parameter_names(node)}
+        if len(entry["inputs"]) > max(len(known), 3):
+            raise ValueError(f"it gives {op} too many arguments")
+        for given in entry["inputs"]:
+            value = self._argument(given["arg"])
+            if given.get("kind") == 2:
+                node.update_kwarg(known[given["name"]], value)
+            else:
+                node.args = (*node.args, value)
+        codec.check_call(node)
+        frames = entry["metadata"].get("nn_module_stack", "").split(";")
+        modules = [tuple(frame.split(",")[1:]) for frame in frames if frame.count(",") == 2]
+        node.meta["nn_module_stack"] = {path: (path, cls) for path, cls in modules}
+        results = [next(iter(result.items())) for result in entry["outputs"]]
+        several = len(results) > 1 or (results and results[0][0] == "as_tensors")
+        parts = results[0][1] if several and len(results) == 1 else [r for _, r in results]
+        limits.check(len(parts), limits.MAX_ITEMS, "results of one op")
+        limits.check(len(self.nodes) + len(parts), limits.MAX_NODES, "nodes and results")
+        for index, part in enumerate(parts):
+            if isinstance(part, dict):
+                made = (
+                    self.graph.call_function(operator.getitem, (node, index)) if several else node
+                )
+                self.nodes[part.get("name") or part["as_name"]] = made
+
+    def _argument(self, tagged: dict[str, Any]) -> Any:
+        [(tag, value)] = tagged.items()
+        if isinstance(value, list):
+            limits.check(len(value), limits.MAX_ITEMS, "items in a list")
+        match tag:
+            case "as_none":
+                return None
+            case "as_tensor" | "as_name":
+                return self.nodes[value if tag == "as_name" else value["name"]]
+            case "as_tensors":
+                return [self.nodes[one["name"]] for one in value]
+            case "as_sym_int" | "as_sym_float" | "as_sym_bool" | "as_optional_tensor":
+                return self._argument(value)
+            case "as_sym_ints" | "as_sym_floats" | "as_sym_bools" | "as_optional_tensors":
+                return list(map(self._argument, value))
+            case "as_float":
+                return float(value)
+            case "as_floats":
+                return list(map(float, value))
+            case "as_device":
+                return torch.device("cpu")
+        if tag in _ENUMS:
+            return _ENUMS[tag][value]
+        if tag in _PLAIN and not isinstance(value, dict):
+            return value
+        raise ValueError(f"it has an argument of the kind {tag!r:.40}, such as control flow has")
+
+
+def _numbers(sizes: list[dict[str, Any]]) -> tuple[int, ...]:
+    return tuple(
+        int((size["as_expr"]["hint"] if "as_expr" in size else size)["as_int"]) for size in sizes
+    )

@@ -1,0 +1,190 @@
+"""The `.qfx` file: a safetensors file whose header holds the graph as JSON.
+
+Loading builds the graph from data. Ops come from a fixed set, and every name that reaches the
+generated Python code is made here, never read from the file. `docs/files.md` has the format.
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import nn
+from torch.fx import Graph, Node
+
+from qfx.errors import Error, summary
+from qfx.formats import checksum, codec, limits
+from qfx.formats.atomic import PathLike, replacing
+from qfx.formats.limits import MAX_FILE_BYTES, MAX_HEADER_BYTES, PastLimit
+from qfx.ir import qdq
+from qfx.ir.annotations import reason_of, set_reason
+from qfx.ir.edit import attribute, nodes_in, parameter_names, store
+from qfx.ir.module import Module, device_of
+from qfx.ir.origin import describe, modules_of, name_of
+from qfx.ir.reasons import SMOOTHING, Cause, Reason
+from qfx.ir.signature import Signature, SignatureCodeGen
+from qfx.ir.state import State
+from qfx.ir.verify import verify
+
+VERSION = 2
+
+
+def save(graph: Module, path: PathLike) -> None:
+    try:
+        metadata, tensors = _take_apart(graph)
+    except PastLimit as error:
+        raise Error(f"This graph is {error}. Save it in parts.") from None
+    with replacing(path) as draft:
+        try:
+            safetensors.torch.save_file(tensors, draft, metadata)
+        except safetensors.SafetensorError as error:
+            raise OSError(str(error)) from error
+        checksum.seal(draft)
+
+
+def _take_apart(graph: Module) -> tuple[dict[str, str], dict[str, torch.Tensor]]:
+    limits.check_values(graph)
+    limits.check_conditions(graph.signature.conditions)
+    index = {node: i for i, node in enumerate(graph.graph.nodes)}
+    tensors: dict[str, torch.Tensor] = {}
+    keys: dict[Any, str] = {}
+    entries = []
+    for node in index:
+        entry: dict[str, Any] = {"kind": node.op}
+        if node.op == "get_attr" and isinstance(tensor := attribute(graph, node), torch.Tensor):
+            entry["tensor"] = key = keys.setdefault(node.target, str(len(keys)))
+            tensors[key] = tensor.detach().cpu().contiguous()
+        elif node.op == "call_function" and (name := codec.op_name(node.target)):
+            modules = modules_of(node) if name_of(node) != node.name else [(node.name, "")]
+            entry |= {"op": name, "modules": modules}
+            if reason := reason_of(node):
+                entry |= {"float_reason": reason.message, "cause": reason.cause}
+        elif node.op == "call_module":
+            raise Error("This graph still has observers. Save what `qfx.convert` makes of it.")
+        elif node.op not in ("placeholder", "output"):
+            raise Error(
+                f"{describe(node)} cannot be saved, as a .qfx file holds only PyTorch's own ops "
+                "and no control flow. Use `torch.export.save` for this graph."
+            )
+        entry["args"] = codec.encode([list(node.args), dict(node.kwargs)], index)
+        entries.append(entry)
+    facts = [
+        graph.signature,
+        State(graph).target,
+        State(graph).modules,
+        State(graph).notes,
+    ]
+    text = json.dumps({"nodes": entries, "facts": codec.encode(facts, {})}, separators=(",", ":"))
+    metadata = {"qfx.version": str(VERSION), "qfx.graph": text, checksum.KEY: checksum.BLANK}
+    size = sum(tensor.nbytes for tensor in tensors.values())
+    if len(json.dumps(metadata)) + 200 * len(tensors) > MAX_HEADER_BYTES or size > MAX_FILE_BYTES:
+        raise PastLimit(limits.BYTES)
+    return metadata, tensors
+
+
+def load(path: PathLike) -> Module:
+    try:
+        metadata, tensors = _read(Path(path))
+        return _open(Path(path), metadata, tensors)
+    except PastLimit as error:
+        raise Error(f"{path} is {error}. If it is a real model, save it in parts.") from None
+
+
+def _open(path: Path, metadata: dict[str, str], tensors: dict[str, torch.Tensor]) -> Module:
+    try:
+        if first := metadata["qfx.version"] == "1":
+            checksum.check_version_1(metadata, tensors)
+        else:
+            checksum.check(path)
+        module = _build(codec.parse(metadata["qfx.graph"]), tensors)
+        if first:
+            checksum.check_version_1_operands(module)
+        return module
+    except PastLimit:
+        raise
+    except Exception as error:  # Whatever a damaged graph trips over, it is the file's fault.
+        reason = error if isinstance(error, Error | ValueError) else summary(error)
+        raise Error(f"{path} is damaged: {reason}. Copy it or save it again.") from error
+
+
+def _read(path: Path) -> tuple[dict[str, str], dict[str, torch.Tensor]]:
+    foreign = Error(f"{path} is not a qfx file. `qfx.load` opens what `qfx.save` wrote.")
+    if not path.is_file():
+        raise Error(f"There is no file {path}. Check the path.")
+    try:
+        with path.open("rb") as file:
+            start = file.read(9)
+        if start[8:] != b"{":
+            raise foreign
+        header = int.from_bytes(start[:8], "little")
+        if header > MAX_HEADER_BYTES or path.stat().st_size > MAX_FILE_BYTES + header + 8:
+            raise PastLimit(limits.BYTES)
+        with safetensors.safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            version = metadata.get("qfx.version", "")
+            if not version.isdecimal() or len(version) > 9:
+                raise foreign
+            if int(version) > VERSION:
+                raise Error(
+                    f"{path} has format version {version}, newer than this qfx's {VERSION}. "
+                    "Upgrade qfx."
+                )
+            keys = file.offset_keys()
+            limits.check(len(keys), limits.MAX_NODES, "nodes and results")
+            # Cloning lets go of the mapped file, which may be overwritten later.
+            return metadata, {key: file.get_tensor(key).clone() for key in keys}
+    except (safetensors.SafetensorError, RuntimeError, ValueError, TypeError) as error:
+        raise Error(f"{path} is truncated or damaged ({error}). Copy or save it again.") from error
+    except OSError as error:
+        raise Error(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
+
+
+def _build(document: dict[str, Any], tensors: dict[str, torch.Tensor]) -> Module:
+    limits.check(len(document["nodes"]), limits.MAX_NODES, "nodes and results")
+    module = Module(nn.Module(), Graph())
+    graph, nodes, targets = module.graph, list[Node](), dict[str, str]()
+    for entry in document["nodes"]:
+        args, kwargs = codec.decode(entry["args"], nodes)
+        if entry["kind"] == "placeholder":
+            node = graph.placeholder(f"input_{len(nodes)}")
+        elif entry["kind"] == "get_attr":
+            key = entry["tensor"]
+            if key not in targets:
+                targets[key] = store(module, f"tensor_{len(targets)}", tensors[key])
+            node = graph.create_node("get_attr", targets[key])
+        elif entry["kind"] == "output":
+            node = graph.output(list(args[0]))
+        else:
+            node = graph.call_function(codec.op_named(entry["op"]), tuple(args))
+            known = {name: name for name in parameter_names(node)}
+            node.kwargs = {known[name]: value for name, value in kwargs.items()}
+            codec.check_call(node)
+            node.meta["nn_module_stack"] = {str(p): (str(p), str(c)) for p, c in entry["modules"]}
+            if message := entry.get("float_reason"):
+                # Version 1 has no causes. The only one that code needs had this message there.
+                cause = Cause.SMOOTHING if message == SMOOTHING.message else Cause.UNSUPPORTED
+                set_reason(node, Reason(Cause(entry.get("cause", cause)), str(message)))
+        nodes.append(node)
+    signature, target, modules, notes = codec.decode(document["facts"], [])
+    if not isinstance(signature, Signature):
+        raise ValueError("it has no signature")
+    limits.check_conditions(signature.conditions)
+    state = State(module)
+    state.target, state.modules, state.notes = target, modules, notes
+    _keep_scales_in_float32(module)
+    graph.set_codegen(SignatureCodeGen(signature))
+    graph.lint()
+    module.recompile()
+    limits.infer_shapes(module, device_of(module))
+    verify(module)
+    return module.eval()
+
+
+def _keep_scales_in_float32(module: Module) -> None:
+    for node in module.graph.nodes:
+        for scale in nodes_in(node.args[1:2]) if qdq.is_qdq(node) else ():
+            if scale.target in module._parameters:
+                name = str(scale.target)
+                module.register_buffer(name, module._parameters.pop(name).detach())  # type: ignore[union-attr]

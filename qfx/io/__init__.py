@@ -1,1 +1,0 @@
-"""What comes in and goes out: capture, batches, image folders and saved files."""

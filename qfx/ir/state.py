@@ -1,0 +1,52 @@
+"""What passes record about a whole graph."""
+
+from collections.abc import Mapping
+from typing import Generic, TypeVar
+
+from torch.fx import GraphModule
+
+from qfx.ir.target import Target
+
+T = TypeVar("T")
+
+
+class _Field(Generic[T]):
+    """Kept in the graph's `meta`, which torch.fx copies with it and released programs read."""
+
+    def __init__(self, default: T) -> None:
+        self.default = default
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.key = f"qfx.{name}"
+
+    def __get__(self, state: "State", owner: type) -> T:
+        return state.meta.get(self.key, self.default)
+
+    def __set__(self, state: "State", value: T) -> None:
+        state.meta[self.key] = value
+
+
+class State:
+    """A graph's one record. `State(graph).observed = True` writes to the graph.
+
+    Attributes:
+        target: What it was annotated for. None for a float graph, and for another tool's.
+        modules: From the path of each of the model's modules to its class and bases, by name.
+        notes: Plain facts that `save` keeps, such as how the command preprocesses images.
+        canonical: Whether `Canonicalize` has run.
+        observed: Whether it holds observers.
+    """
+
+    target = _Field[Target | None](None)
+    modules = _Field[Mapping[str, tuple[str, ...]]]({})
+    notes = _Field[Mapping[str, object]]({})
+    canonical = _Field(False)
+    observed = _Field(False)
+
+    def __init__(self, graph: GraphModule) -> None:
+        self.meta = graph.meta
+
+    @property
+    def engine(self) -> str:
+        """The engine that runs it unless another is named."""
+        return self.target.engine if self.target else Target.engine

@@ -1,0 +1,117 @@
+"""A target: what an engine wants from a Q/DQ graph. Each base class is one group of its fields."""
+
+import dataclasses
+from collections.abc import Iterable, Set
+
+import torch
+
+from qfx.errors import Error
+from qfx.ir.roles import ROLES
+from qfx.ir.spec import Spec
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Specs:
+    """How each kind of tensor is quantized.
+
+    Attributes:
+        activation: The spec of the tensors that flow between ops.
+        weight: The spec of weights.
+        operand: The spec of a matmul's second operand, if it differs from `activation`.
+        bias: The spec of biases, if they are stored as integers. In int32 their scale is the
+            input's times the weight's.
+    """
+
+    activation: Spec
+    weight: Spec
+    operand: Spec | None = None
+    bias: Spec | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Placement:
+    """Where Q/DQ pairs go.
+
+    Attributes:
+        anchors: Roles of the ops that are always quantized.
+        followers: Roles of the ops that are quantized only between quantized ops, where that
+            saves a trip through float.
+        shared: Roles of the ops whose inputs and output have one scale and zero point.
+        quantize_outputs: Whether an op's result is quantized even if only float ops use it.
+        fx_exact: Whether to make the choices of PyTorch's FX flow even where they are poor:
+            sharing is not transitive, and a matmul's constant operand counts as an activation.
+    """
+
+    anchors: Set[str] = frozenset({"conv", "conv_transpose", "linear", "matmul"})
+    followers: Set[str] = frozenset()
+    shared: Set[str] = frozenset({"max_pool", "cat", "reshape", "select"})
+    quantize_outputs: bool = False
+    fx_exact: bool = False
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Fusions:
+    """What the engine runs as one kernel, so that no Q may come between.
+
+    Attributes:
+        fused: Roles of the activations that it applies inside the op before them.
+        fuse_residual: Whether it adds a residual inside a conv, so that the conv's own result must
+            reach the add unquantized.
+        attention: With "open", attention's two products are quantized, and `OpenAttention`
+            decomposes the op where that pays. With "float", the engine has one kernel for product,
+            softmax and product, and they all stay in float.
+    """
+
+    fused: Set[str] = frozenset({"relu", "clamp"})
+    fuse_residual: bool = False
+    attention: str = "open"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Arithmetic:
+    """What the hardware computes with.
+
+    Attributes:
+        int32_bias: Whether it adds the bias in its int32 accumulator. Weight scales are then
+            widened where the bias would overflow it.
+        whole_graph: Whether it has no float unit, so that every op must be one that it knows, with
+            quantized operands and a quantized result.
+        fixed_point: Whether it rescales by shifts alone, as Ryzen AI's NPU does. Scales then keep
+            to its limits, and some ops to its approximations.
+    """
+
+    int32_bias: bool = True
+    whole_graph: bool = False
+    fixed_point: bool = False
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Target(Arithmetic, Fusions, Placement, Specs):
+    """The fields of all four groups, under a name. `dataclasses.replace` makes a variation.
+
+    Attributes:
+        name: For reports. No pass reads it.
+        engine: The engine that `qfx.lower` uses unless it is given another.
+    """
+
+    name: str
+    engine: str = "openvino"
+
+    def __post_init__(self) -> None:
+        known = set(ROLES.values())
+        for field in ("anchors", "followers", "shared", "fused"):
+            given = getattr(self, field)
+            if isinstance(given, str) or not isinstance(given, Iterable):
+                raise Error(f"`{field}` is a set of roles, such as {{'conv'}}, not {given!r}.")
+            roles = frozenset(given)
+            if unknown := sorted(roles - known, key=str):
+                raise Error(f"`{field}` has unknown roles {unknown}. Use some of {sorted(known)}.")
+            object.__setattr__(self, field, roles)
+        if self.attention not in ("open", "float"):
+            raise Error(f"`attention` is 'open' or 'float', not {self.attention!r}.")
+        if any(spec and spec.dynamic for spec in (self.weight, self.bias)):
+            raise Error("Only a target's activations can be dynamic, not its weights or biases.")
+        specs = filter(None, (self.activation, self.weight, self.operand, self.bias))
+        own = [spec for spec in specs if spec.dtype != torch.int32]
+        if self.fixed_point and any(s.axis is not None or not s.symmetric for s in own):
+            raise Error("A target with `fixed_point` needs symmetric, per-tensor specs.")

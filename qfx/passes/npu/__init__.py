@@ -1,0 +1,1 @@
+"""What Ryzen AI's NPU needs beyond a target."""

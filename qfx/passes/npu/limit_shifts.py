@@ -1,0 +1,104 @@
+"""The limits that a fixed-point NPU puts on the scales around an op.
+
+A scale is `2**-position`. Each limit says that a sum of positions lies in a range, and is met by
+making one grid coarser, which clips nothing. Only a hard sigmoid can force a grid to be finer.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from qfx.errors import Error
+from qfx.ir.grid import Grid
+from qfx.ir.origin import describe
+from qfx.ir.roles import WEIGHTED, role_of
+
+aten = torch.ops.aten
+_ROUNDS = 200
+
+Move = tuple[Grid, int]
+"""A grid, and the highest position that it may have."""
+
+
+def limit_shifts(graph: Graph, grids: Mapping[Any, Grid]) -> dict[Any, Grid]:
+    """Grids within the limits. The keys are observers' nodes, and `(layer, "bias")` for biases."""
+    position = {grid: -round(math.log2(grid.scale)) for grid in grids.values()}
+    ops = [node for node in graph.nodes if node.op == "call_function" and _inputs(node, grids)]
+    floors = [(op, *floor) for op in ops for floor in _floors(op, grids)]
+    for _, grid, lowest in floors:
+        position[grid] = max(position[grid], lowest)
+    for _ in range(_ROUNDS):
+        moved = None
+        for op in ops:
+            for grid, highest in _limits(op, grids, position):
+                if position[grid] > highest:
+                    position[grid], moved = highest, op
+        broken = [op for op, grid, lowest in floors if position[grid] < lowest]
+        if moved is None or broken or min(position.values()) < -120:
+            break
+    if stuck := next(iter(broken), moved):
+        raise Error(
+            f"No scales around {describe(stuck)} fit the NPU's limits on shifts. Keep it in float "
+            "with `exclude=`, or use the target 'ryzenai-int8'."
+        )
+    final = {
+        grid: dataclasses.replace(grid, scale=torch.full_like(grid.scale, 2.0**-at))
+        for grid, at in position.items()
+    }
+    return {key: final[grid] for key, grid in grids.items()}
+
+
+def _inputs(op: Node, grids: Mapping[Any, Grid]) -> list[Grid]:
+    operands = [x for x in op.args[:2] if isinstance(x, Node)]
+    return [grids[x] for x in operands] if all(x in grids for x in operands) else []
+
+
+def _output(op: Node, grids: Mapping[Any, Grid]) -> Grid | None:
+    """The grid behind an op, or behind the activation or the constant factor that it ends in."""
+    for node in (op, *op.users):
+        if found := next((grids[user] for user in node.users if user in grids), None):
+            return found
+    return None
+
+
+def _floors(op: Node, grids: Mapping[Any, Grid]) -> list[tuple[Grid, int]]:
+    out = _output(op, grids) if op.target is aten.hardsigmoid.default else None
+    return [(grids[op.args[0]], 0), (out, 7)] if out else []
+
+
+def _limits(op: Node, grids: Mapping[Any, Grid], at: dict[Grid, int]) -> Iterator[Move]:
+    """Each limit sees the moves that were made for those before it."""
+    inputs, out, role = _inputs(op, grids), _output(op, grids), role_of(op)
+    if out is None:
+        return
+    if op.target is aten.hardsigmoid.default:
+        yield inputs[0], 15
+        yield out, at[inputs[0]] + 14
+    if len(inputs) < 2:
+        return
+    if role in (*WEIGHTED, "matmul"):
+        x, weight = inputs
+        yield weight, 16 + at[out] - at[x]
+        yield out, at[x] + at[weight]
+        if bias := grids.get((op, "bias")):
+            leaky = any(user.target is aten.leaky_relu.default for user in op.users)
+            yield weight, 15 + at[bias] - at[x]
+            yield bias, at[x] + at[weight] if leaky else at[out] + 16
+    coarse, fine = sorted(inputs, key=at.__getitem__)
+    if role == "add" or op.target is aten.sub.Tensor:
+        yield fine, at[coarse] + 7
+    if role == "add":
+        yield coarse, at[out] + 25
+        yield out, at[coarse] + 7
+    if role == "mul":
+        yield fine, at[out] + (15 if _is_swish(op) else 32) - at[coarse]
+        yield out, at[coarse] + at[fine]
+
+
+def _is_swish(mul: Node) -> bool:
+    readers = (reader for x in mul.all_input_nodes for reader in x.users)
+    return any(reader.target is aten.hardsigmoid.default for reader in readers)

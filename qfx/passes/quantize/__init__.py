@@ -1,0 +1,1 @@
+"""Annotate, share observers, calibrate, and insert Q/DQ ops."""

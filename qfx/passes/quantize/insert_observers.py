@@ -1,0 +1,98 @@
+"""Putting observers on the annotated edges."""
+
+import collections
+import dataclasses
+import functools
+import operator
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
+
+from qfx.ir.annotations import Point, annotation_of, groups_of, output_point, points, set_groups
+from qfx.ir.edit import constant_of, lay_out, store, value_of
+from qfx.ir.origin import describe
+from qfx.ir.roles import role_of
+from qfx.ir.spec import Spec
+from qfx.ir.state import State
+from qfx.observers import make_observer
+from qfx.passes.base import Pass
+from qfx.passes.running import is_plain_conv
+
+aten = torch.ops.aten
+_ANY_LAYOUT: set[Any] = {aten.sym_size.int, aten.pad.default, aten.layer_norm.default}
+_ANY_LAYOUT |= {aten.chunk.default, operator.getitem}
+
+
+@dataclasses.dataclass(frozen=True)
+class InsertObservers(Pass):
+    """conv(x, w) → relu    →    conv(observer_0(x), observer_1(w)) → relu → observer_2
+
+    Points in one group call the same observer. A constant with an observer of its own is observed
+    here, once, and that observer then ignores the calibration batches. Until `InsertQDQ`, a CNN's
+    weights are channels last in memory, in which the CPU calibrates it sooner.
+    """
+
+    needs = ("annotated",)
+    precedes = ("observed",)
+    leaves = ("observed",)
+
+    def run(self, graph: GraphModule) -> bool:
+        groups: dict[Any, list[Point]] = collections.defaultdict(list)
+        for node, spec in dict.fromkeys(points(graph.graph)):
+            groups[groups_of(node).get(spec, (node, spec))].append((node, spec))
+        names: dict[Point, str] = {}
+        for number, members in enumerate(groups.values()):
+            (node, spec), *others = members
+            observer = make_observer(spec)
+            prefix = "the output of " if node.op == "call_function" else ""
+            observer.watching = prefix + describe(node)
+            observer.calls_per_batch = len(members)
+            if not others and (constant := constant_of(node)) is not None:
+                observer.observe_once(constant)
+            name = store(graph, f"observers.{number}", observer)
+            names |= dict.fromkeys(members, name)
+
+        calls: dict[Point, Node] = {}
+        producers: dict[Node, Node] = {}
+
+        def observe(spec: Spec, source: Node) -> Node:
+            point = producers.get(source, source), spec
+            if point not in calls:
+                # Right behind the producer, so that a shared observer sees tensors in FX's order.
+                anchor = last_input if source.op == "placeholder" else source
+                with graph.graph.inserting_after(anchor):
+                    calls[point] = graph.graph.call_module(names[point], (source,))
+                calls[point].meta["val"] = value_of(source)
+            return calls[point]
+
+        last_input = graph.graph.find_nodes(op="placeholder")[-1]
+        for node in list(graph.graph.nodes):
+            annotation = annotation_of(node)
+            for position, spec in annotation.inputs if annotation else ():
+                observed = map_arg(node.args[position], functools.partial(observe, spec))
+                node.update_arg(position, observed)
+            if point := output_point(node):
+                call = observe(point[1], node)
+                node.replace_all_uses_with(call, lambda user, call=call: user is not call)
+                producers[call] = node
+            if groups_of(node):
+                set_groups(node, {})
+        target = State(graph).target
+        if target and not target.fx_exact and all(map(_takes_any_layout, graph.graph.nodes)):
+            for (node, _), call in calls.items():
+                is_kernel = all(user.target is aten.conv2d.default for user in call.users)
+                if is_kernel and len(node.users) == 1 and constant_of(node) is not None:
+                    lay_out(node, torch.channels_last)
+        State(graph).observed = True
+        return True
+
+
+def _takes_any_layout(node: Node) -> bool:
+    """Ops such as `as_strided`, and a user's own, may count on a contiguous operand."""
+    if role_of(node) in ("conv", "conv_transpose"):
+        return is_plain_conv(node)
+    known = node.op != "call_function" or role_of(node) or node.target in _ANY_LAYOUT
+    on_sizes = all(isinstance(value_of(x), torch.SymInt) for x in node.all_input_nodes)
+    return bool(known) or on_sizes or torch.Tag.pointwise in getattr(node.target, "tags", ())

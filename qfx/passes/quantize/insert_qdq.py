@@ -1,0 +1,128 @@
+"""Replacing calibrated observers with quantize and dequantize ops."""
+
+import dataclasses
+import functools
+import operator
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from qfx.ir import qdq
+from qfx.ir.annotations import set_annotation
+from qfx.ir.edit import add_call, add_constant, attribute, constant_of, lay_out, replace, value_of
+from qfx.ir.grid import Grid
+from qfx.ir.roles import role_of
+from qfx.ir.spec import Spec
+from qfx.ir.state import State
+from qfx.observers import Observer
+from qfx.observers.base import qparams
+from qfx.passes.base import Pass
+from qfx.passes.quantize import uncalibrated
+from qfx.passes.quantize.bias_grids import with_biases
+from qfx.targets import Target
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class InsertQDQ(Pass):
+    """conv(observer_0(x), observer_1(w))    →    conv(DQ(Q(x)), DQ(integer weight))
+
+    The target may also have biases quantized, and scales held to the limits of a fixed-point NPU.
+    A dynamic spec gives DQ(Q(x, *choose_qparams(x))). A layer that calibration says nothing about
+    stays in float.
+
+    Attributes:
+        fold_weights: Whether weights are stored as integers. If not, they stay in float behind a
+            Q, as in PyTorch's reference flow.
+    """
+
+    fold_weights: bool = True
+
+    needs = ("observed", "calibrated")
+
+    def run(self, graph: GraphModule) -> bool:
+        uncalibrated.keep_in_float(graph)
+        calls = [n for n in graph.graph.nodes if n.op == "call_module"]
+        observers = {n: o for n in calls if isinstance(o := attribute(graph, n), Observer)}
+        target = State(graph).target
+        for node in [node for node in observers if observers[node].spec.dynamic]:
+            replace(node, _dynamic(node, observers.pop(node).spec))
+        grid_of = functools.cache(Observer.grid if target and target.fx_exact else _grid)
+        grids: dict[Any, Grid] = {node: grid_of(observer) for node, observer in observers.items()}
+        if target and target.whole_graph:
+            grids |= _probability_grids(observers, target)
+        grids = with_biases(graph.graph, grids, target) if target else grids
+        for node in list(graph.graph.nodes):
+            if bias := grids.get((node, "bias")):
+                node.update_arg(2, self._rounded(node, node.args[2], bias))
+            elif node in grids:
+                node.meta["nn_module_stack"] = node.args[0].meta.get("nn_module_stack", {})
+                replace(node, self._rounded(node, node.args[0], grids[node]))
+        for node in graph.graph.nodes:
+            set_annotation(node, None)
+        State(graph).observed = False
+        return True
+
+    def _rounded(self, node: Node, source: Any, grid: Grid) -> Node:
+        """DQ(Q(source)), just ahead of `node`."""
+        name = str(source.target) if source.op == "get_attr" else source.name
+        parameters = grid.arguments()
+        quantize, dequantize = qdq.Q, qdq.DQ
+        if grid.axis is not None:
+            scale = add_constant(node, f"{name}_scale", grid.scale, buffer=True)
+            # DQ subtracts in the wider of the two types, and only zeros cannot overflow.
+            narrow = torch.int32 if grid.zero_point.any() else torch.int8
+            zero_point = add_constant(node, f"{name}_zero_point", grid.zero_point.to(narrow))
+            axis = grid.axis % value_of(source).ndim
+            parameters = (scale, zero_point, axis, *parameters[3:])
+            quantize, dequantize = qdq.Q_PER_CHANNEL, qdq.DQ_PER_CHANNEL
+        constant = constant_of(source)
+        if constant is not None and self.fold_weights:
+            integers = add_constant(node, f"{name}_quantized", grid.quantize(constant))
+        else:
+            if constant is not None:
+                lay_out(source, torch.contiguous_format)
+            integers = add_call(node, quantize, source, *parameters)
+        return _dequantized(node, source, dequantize, integers, *parameters)
+
+
+def _grid(observer: Observer) -> Grid:
+    """Any scale suits a tensor that is always zero, and a tiny one leaves no room for a bias."""
+    grid = observer.grid()
+    if observer.frozen or observer.low.any() or observer.high.any():
+        return grid
+    return dataclasses.replace(grid, scale=grid.scale.clamp(min=2.0**-7))
+
+
+def _dequantized(before: Node, source: Node, op: Any, *args: Any) -> Node:
+    example = value_of(source)
+    options = {} if example.dtype == torch.float32 else {"out_dtype": example.dtype}
+    result = add_call(before, op, *args, **options)
+    result.meta["val"] = example  # It may be the source of the next grid.
+    return result
+
+
+def _dynamic(node: Node, spec: Spec) -> Node:
+    [source] = node.all_input_nodes
+    node.meta["nn_module_stack"] = source.meta.get("nn_module_stack", {})
+    chosen = add_call(node, qdq.CHOOSE, source, spec.qmin, spec.qmax, spec.eps, spec.dtype)
+    scale, zero_point = (add_call(node, operator.getitem, chosen, i) for i in range(2))
+    parameters = (scale, zero_point, spec.qmin, spec.qmax, spec.dtype)
+    integers = add_call(node, qdq.Q_DYNAMIC, source, *parameters)
+    return _dequantized(node, source, qdq.DQ_DYNAMIC, integers, *parameters)
+
+
+def _probability_grids(observers: dict[Node, Observer], target: Target) -> dict[Node, Grid]:
+    """A softmax gets all of 0 to 1, since other data may make the model more certain."""
+    grids = {}
+    for node, observer in observers.items():
+        if (
+            role_of(node.all_input_nodes[0]) == "softmax"
+            and 0 <= observer.low <= observer.high <= 1
+        ):
+            scale, zero_point = qparams(observer.spec, torch.tensor(0.0), torch.tensor(1.0))
+            scale = 2 ** scale.log2().round() if target.fixed_point else scale
+            grids[observer] = dataclasses.replace(
+                observer.grid(), scale=scale, zero_point=zero_point
+            )
+    return {node: grids[observer] for node, observer in observers.items() if observer in grids}

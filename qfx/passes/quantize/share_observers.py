@@ -1,0 +1,62 @@
+"""Finding the points that must have one scale and zero point."""
+
+import dataclasses
+
+from torch.fx import GraphModule
+
+from qfx.errors import Error
+from qfx.ir.annotations import Point, annotation_of, input_points, output_point, points, set_groups
+from qfx.ir.origin import describe
+from qfx.ir.state import State
+from qfx.passes.base import Pass
+
+
+@dataclasses.dataclass(frozen=True)
+class ShareObservers(Pass):
+    """Groups the inputs and the output of each node that is annotated with `share`.
+
+    conv → a → max_pool → b → flatten → c    gives one group, {a, b, c}
+
+    Each point's group is noted on the node that produces it, for `InsertObservers`.
+    """
+
+    needs = ("annotated",)
+    precedes = ("observed",)
+
+    def run(self, graph: GraphModule) -> bool:
+        transitive = not getattr(State(graph).target, "fx_exact", False)
+        parent: dict[Point, Point] = {point: point for point in points(graph.graph)}
+        # Without transitivity a point leaves its group alone, so groups need names of their own.
+        member = dict(parent)
+
+        def group(point: Point) -> Point:
+            root = member[point]
+            while parent[root] != root:
+                parent[root] = root = parent[parent[root]]
+            return root
+
+        for node in graph.graph.nodes:
+            annotation = annotation_of(node)
+            if annotation is None or not annotation.share:
+                continue
+            # An op that has an activation fused into it ends at that activation's output.
+            ends = [output_point(node)] if annotation.output else map(output_point, node.users)
+            tied = [*input_points(node), *filter(None, ends)]
+            for point in tied[1:]:
+                if point[1] != tied[0][1]:
+                    raise Error(
+                        f"{describe(node)} shares one observer between different specs, "
+                        f"{tied[0][1]} and {point[1]}. Annotate it with one spec."
+                    )
+                if transitive:
+                    parent[group(point)] = group(tied[0])
+                else:
+                    member[point] = group(tied[0])
+
+        numbers: dict[Point, int] = {}
+        groups: dict = {node: {} for node, _ in parent}
+        for node, spec in parent:
+            groups[node][spec] = numbers.setdefault(group((node, spec)), len(numbers))
+        for node, of_spec in groups.items():
+            set_groups(node, of_spec)
+        return len(numbers) < len(parent)

@@ -1,0 +1,96 @@
+"""Bias correction."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from qfx.data.batches import Batches, Inputs
+from qfx.passes import distributed
+from qfx.passes.base import Pass
+from qfx.passes.recover.layers import Layer, has_zero_row, layers, rounded
+from qfx.passes.running import watch
+
+
+@dataclasses.dataclass(frozen=True)
+class CorrectBias(Pass):
+    """Shifts each bias by the mean error that rounding the layer's own weight and input causes.
+
+    Errors from earlier layers are left alone: undoing those at each layer measures worse, and
+    diverges where activations are noisy. A shift shrinks by as much as it may be chance.
+
+    Attributes:
+        samples: About how many samples it runs.
+    """
+
+    batches: Any = dataclasses.field(repr=False)
+    _: dataclasses.KW_ONLY
+    samples: int = 16
+    inputs: Inputs | None = None
+    distributed: bool | None = None
+
+    needs = ("observed", "calibrated")
+
+    def run(self, graph: GraphModule) -> bool:
+        batches = Batches.of(self.batches, graph, self.inputs).first(self.samples, graph)
+        means = [Means(layer) for layer in layers(graph)]
+        watch(graph, batches, [(one.layer.input, one.see) for one in means])
+        sharded = distributed.is_sharded(self.distributed)
+        for one in means:
+            one.correct(rounded(one.layer.weight, one.layer.grid), sharded)
+        return bool(means)
+
+
+class Means:
+    """For each sample, the mean of what each of a layer's weights is multiplied by."""
+
+    def __init__(self, layer: Layer) -> None:
+        self.layer, self.padded = layer, False
+        self.exact, self.rounded = list[Tensor](), list[Tensor]()
+
+    def see(self, x: Tensor) -> None:
+        self.padded |= self.layer.weight.ndim == 2 and x.ndim > 2 and has_zero_row(x)
+        self.exact.append(self._of(x.float()))
+        self.rounded.append(self._of(rounded(x, self.layer.input_grid)))
+
+    def _of(self, x: Tensor) -> Tensor:
+        window = self.layer.window() if self.layer.weight.ndim > 2 else []
+        if not window:
+            return x.reshape(len(x) if x.ndim > 1 else 1, -1, x.shape[-1]).mean(1)
+        x = (x if x.ndim == len(window) + 2 else x[None]).movedim(1, -1)
+        for axis, options in enumerate(window, 1):
+            shares = _shares(x.shape[axis], *options).to(x.device)
+            x = (shares @ x.flatten(axis + 1)).unflatten(-1, x.shape[axis + 1 :])
+        return x.movedim(-1, 1).flatten(1)
+
+    def correct(self, weight: Tensor, sharded: bool) -> None:
+        """Shift the layer's bias, for when `weight` takes the place of its float weight."""
+
+        def results(means: list[Tensor], weight: Tensor) -> Tensor:
+            rows = torch.cat(means or [weight.new_empty(0, self.layer.groups * weight[0].numel())])
+            weight = weight.float().reshape(self.layer.groups, -1, weight[0].numel())
+            return torch.einsum("ngk,gok->ngo", rows.unflatten(1, weight.shape[::2]), weight)
+
+        gaps = results(self.exact, self.layer.weight) - results(self.rounded, weight)
+        gaps = gaps.flatten(1).double()
+        moments = torch.stack([(gaps**power).sum(0) for power in range(3)])
+        count, total, squares = distributed.summed(moments, sharded)
+        mean = total / count
+        padded = any(distributed.gathered(self.padded, sharded))
+        if padded or count[0] < 2 or not mean.isfinite().all():
+            return
+        chance = (squares / count - mean**2).clamp(min=1e-30) / (count - 1)
+        # Channels differ in size, so compare each with its own noise, and pool those ratios.
+        ratio = (mean.square() / chance).clamp(max=100).mean()
+        self.layer.shift_bias(mean * (1 - 1 / ratio).clamp(min=0))
+
+
+@functools.lru_cache(64)
+def _shares(size: int, kernel: int, stride: int, padding: int, dilation: int) -> Tensor:
+    """(place in the window, input position): the share of the windows in which the two meet."""
+    starts = torch.arange(0, size + 2 * padding - dilation * (kernel - 1), stride) - padding
+    seen = starts[:, None] + torch.arange(kernel) * dilation
+    return (seen == torch.arange(size)[:, None, None]).float().mean(1).T.contiguous()

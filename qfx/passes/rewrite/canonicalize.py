@@ -1,0 +1,216 @@
+"""One spelling for each operation, so that no later pass or converter needs to know the others."""
+
+import dataclasses
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
+
+from qfx.errors import Error
+from qfx.ir import qdq
+from qfx.ir.annotations import annotation_of
+from qfx.ir.edit import (
+    add_call,
+    add_constant,
+    arguments,
+    constant_of,
+    is_pure,
+    nodes_in,
+    replace,
+    schema_of,
+    value_of,
+)
+from qfx.ir.mutation import remove_local_mutation
+from qfx.ir.origin import name_of
+from qfx.ir.state import State
+from qfx.passes.base import Pass
+from qfx.passes.rewrite.branches import inline_branches
+from qfx.passes.rewrite.einsum import bilinear_to_linear, einsum_to_matmul, tensordot_to_matmul
+from qfx.passes.rewrite.recurrent import UNROLLINGS
+
+aten = torch.ops.aten
+_CONV = {n: getattr(aten, f"conv{n}d") for n in (1, 2, 3)}
+_CONV_TRANSPOSE = {
+    1: aten.conv_transpose1d.default,
+    2: aten.conv_transpose2d.input,
+    3: aten.conv_transpose3d.input,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Canonicalize(Pass):
+    """Rewrites that keep the function:
+
+    relu_(x)                      →  relu(x)
+    conv2d(x, weight=w)           →  conv2d(x, w, None, [1, 1], …), all arguments by position
+    conv2d(x, w, padding="same")  →  conv2d(x, w, padding=[…]), after a pad if it is uneven
+    convolution(…)                →  conv2d(…), conv_transpose2d(…) and so on
+    addmm(b, x, w)                →  linear(x, t(w), b)
+    baddbmm(c, a, b)              →  matmul(a, b) + c
+    einsum(…, [a, b])             →  matmul(a, b), between permutes
+    tensordot(a, b), inner(a, b)  →  the same
+    bilinear(x, y, w, b)          →  matmul(linear(x, w), y) + b
+    cond(p, f, g, [x])            →  where(p, f(x), g(x)), if the branches hold layers
+    lstm_cell, gru_cell, rnn_cell →  two linear layers and the gates
+    lstm, gru, rnn                →  linear layers, step by step, if the length is fixed and short
+    native batch norm + getitem   →  batch_norm(…)
+    relu6(x)                      →  hardtanh(x, 0, 6)
+    view(x, shape)                →  reshape(x, shape), which holds for any memory layout
+    an op on constants            →  its result, such as a parametrized weight
+    """
+
+    precedes = ("observed",)
+    leaves = ("canonical",)
+
+    def run(self, graph: GraphModule) -> bool:
+        before = str(graph.graph)
+        if not remove_local_mutation(graph.graph):
+            raise Error(
+                "This graph changes a tensor in place that is read elsewhere. "
+                "Make the graph with `qfx.capture(model, example)`, which resolves that."
+            )
+        inline_branches(graph)
+        # Backwards, because a rewrite reads its operands' shapes, and new nodes have none yet.
+        for node in list(reversed(graph.graph.nodes)):
+            if schema_of(node) is None:
+                continue
+            if rewrite := (_RENAMINGS if annotation_of(node) else _REWRITES).get(node.target):
+                rewrite(
+                    node, **{f"{k}_" if k == "self" else k: v for k, v in arguments(node).items()}
+                )
+        for node in list(graph.graph.nodes):
+            if schema_of(node) is not None:
+                _pass_by_position(node)
+            _fold_constant(node)
+        State(graph).canonical = True
+        return str(graph.graph) != before
+
+
+def _pass_by_position(node: Node) -> None:
+    given = arguments(node)
+    names = [p.name for p in schema_of(node).arguments if not p.kwarg_only]
+    # A schema gives an enum's default as a bare number, which the op would not take back.
+    while names and names[-1] not in node.kwargs and len(names) > len(node.args):
+        if "memory_format" not in names[-1]:
+            break
+        names.pop()
+    node.args = tuple(given[name] for name in names)
+    node.kwargs = {name: value for name, value in node.kwargs.items() if name not in names}
+
+
+def _fold_constant(node: Node) -> None:
+    constants = {x: constant_of(x) for x in node.all_input_nodes}
+    if not is_pure(node) or any(tensor is None for tensor in constants.values()):
+        return
+    if not constants or qdq.is_qdq(node) or any(map(annotation_of, [node, *constants])):
+        return
+    with torch.no_grad():
+        result = node.target(
+            *map_arg(node.args, constants.get), **map_arg(node.kwargs, constants.get)
+        )  # type: ignore[operator]
+    picks = {u: u.args[1] for u in node.users if u.target is operator.getitem}
+    parts = {user: result[i] for user, i in picks.items()} if picks else {node: result}
+    size = sum(tensor.numel() for tensor in constants.values() if tensor is not None)
+    if not all(
+        isinstance(x, torch.Tensor) and x.numel() <= max(size, 4096) for x in parts.values()
+    ):
+        return  # An expanded constant would only make the model larger.
+    for old, tensor in parts.items():
+        if not any(user.op == "output" for user in old.users):
+            copy = tensor.clone(memory_format=torch.contiguous_format)
+            old.replace_all_uses_with(add_constant(node, f"{name_of(node)}.folded", copy))
+
+
+def _rename(op: Any, *extra: Any) -> Callable[..., None]:
+    def rewrite(node: Node, **given: Any) -> None:
+        node.target, node.args, node.kwargs = op, (*given.values(), *extra), {}
+
+    return rewrite
+
+
+def _named_padding(node: Node, **given: Any) -> None:
+    kernel = value_of(given["weight"]).shape[2:]
+    dilation = list(given["dilation"]) * (len(kernel) // len(given["dilation"]))
+    same = given["padding"] == "same"
+    totals = [d * (int(k) - 1) * same for d, k in zip(dilation, kernel, strict=True)]
+    if any(total % 2 for total in totals):
+        extra = [amount for total in reversed(totals) for amount in (0, total % 2)]
+        given["input"] = add_call(node, aten.pad.default, given["input"], extra)
+    given["padding"] = [total // 2 for total in totals]
+    _rename(_CONV[len(kernel)].default)(node, **given)
+
+
+def _convolution(node: Node, **given: Any) -> None:
+    rank = len(given["stride"])
+    common = [given[name] for name in ("input", "weight", "bias", "stride", "padding")]
+    if given["transposed"]:
+        node.target = _CONV_TRANSPOSE[rank]
+        node.args = (*common, given["output_padding"], given["groups"], given["dilation"])
+    else:
+        node.target, node.args = _CONV[rank].default, (*common, given["dilation"], given["groups"])
+    node.kwargs = {}
+
+
+def _addmm(node: Node, self_: Node, mat1: Node, mat2: Node, beta: Any, alpha: Any) -> None:
+    if beta == alpha == 1 and tuple(value_of(self_).shape) == tuple(value_of(mat2).shape[1:]):
+        weight = add_call(node, aten.t.default, mat2)
+        node.target, node.args, node.kwargs = aten.linear.default, (mat1, weight, self_), {}
+    else:
+        _product_and_sum(node, self_, mat1, mat2, beta, alpha)
+
+
+def _product_and_sum(node: Node, addend: Node, a: Node, b: Node, beta: Any, alpha: Any) -> None:
+    def times(x: Node, factor: Any) -> Node:
+        return x if factor == 1 else add_call(node, aten.mul.Tensor, x, factor)
+
+    result = times(add_call(node, aten.matmul.default, a, b), alpha)
+    replace(node, add_call(node, aten.add.Tensor, result, times(addend, beta)) if beta else result)
+
+
+def _native_batch_norm(node: Node, **given: Any) -> None:
+    if all(user.target is operator.getitem and user.args[1] == 0 for user in node.users):
+        *tensors, momentum, eps = given.values()
+        whole = add_call(node, aten.batch_norm.default, *tensors, False, momentum, eps, False)
+        for user in list(node.users):
+            replace(user, whole)
+
+
+def _drop(node: Node, **given: Any) -> None:
+    operands = nodes_in(node.args)
+    if node.users:
+        node.replace_all_uses_with(operands[0])
+    node.graph.erase_node(node)
+
+
+# These keep the node and the positions of its operands, so an annotation still holds.
+_RENAMINGS: dict[Any, Callable[..., None]] = {
+    aten.view.default: _rename(aten.reshape.default),
+    aten._unsafe_view.default: _rename(aten.reshape.default),
+    aten.relu6.default: _rename(aten.hardtanh.default, 0.0, 6.0),
+    aten.linalg_matmul.default: _rename(aten.matmul.default),
+    aten.concat.default: _rename(aten.cat.default),
+    aten.concatenate.default: _rename(aten.cat.default),
+    aten.convolution.default: _convolution,
+    **{conv.padding: _named_padding for conv in _CONV.values()},
+}
+_REWRITES: dict[Any, Callable[..., None]] = {
+    **_RENAMINGS,
+    aten.addmm.default: _addmm,
+    aten.baddbmm.default: lambda node, **given: _product_and_sum(node, *given.values()),
+    aten.einsum.default: einsum_to_matmul,
+    aten.tensordot.default: lambda node, **given: tensordot_to_matmul(node, *given.values()),
+    aten.inner.default: lambda node, self_, other: tensordot_to_matmul(
+        node, self_, other, [-1], [-1]
+    ),
+    aten.bilinear.default: bilinear_to_linear,
+    **UNROLLINGS,
+    aten._native_batch_norm_legit_no_training.default: _native_batch_norm,
+    aten.alias.default: _drop,
+    # The signature checks the inputs, and these would pin the graph to one device and dtype.
+    aten._assert_tensor_metadata.default: _drop,
+    aten._assert_scalar.default: _drop,
+    aten.sym_constrain_range_for_size.default: _drop,
+}
