@@ -227,7 +227,7 @@ class Batches:
                 f"The data must be a tensor or an iterable of batches, not {source!r:.80}. "
                 "Load it first, as a list of tensors or a DataLoader."
             )
-        self._source, self._inputs, self._purpose = source, inputs, purpose
+        self._source, self._inputs, self.purpose = source, inputs, purpose
         self._parameters, self._device = Parameters.of(model), device_of(model)
         self._spool, self._offsets = Spool(), list[int]()
         self.look_ahead = isinstance(source, list | tuple)
@@ -260,12 +260,12 @@ class Batches:
             # A sum is the quickest test, but infinities of both signs also make it NaN.
             if any(x.sum().isnan() and x.isnan().any() for x in call.tensors()):
                 raise Error(
-                    f"{self._purpose.title()} batch {index} holds NaN. Fix it or leave it out."
+                    f"{self.purpose.title()} batch {index} holds NaN. Fix it or leave it out."
                 )
             yield call.map(lambda x: x.to(self._device))
         if index < 0:
             raise Error(
-                f"The {self._purpose} data is empty. Pass at least one batch, and check that a "
+                f"The {self.purpose} data is empty. Pass at least one batch, and check that a "
                 "generator has not been used up already."
             )
 
@@ -294,7 +294,7 @@ class Batches:
                 self._offsets.append(self._spool.write(call))
             except Unpicklable as error:
                 raise Error(
-                    f"{self._purpose.title()} batch {index} cannot be spooled to a file ({error}). "
+                    f"{self.purpose.title()} batch {index} cannot be spooled to a file ({error}). "
                     "Pass the data as a list, which stays in memory."
                 ) from error
             yield call

@@ -2,8 +2,7 @@
 
 import collections
 import dataclasses
-import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -24,34 +23,10 @@ from qfx.ir.shapes import example_shape
 from qfx.ir.state import State
 from qfx.passes import Pipeline
 from qfx.passes.rewrite import sequences
+from qfx.report.noise import Noise
 from qfx.targets import get_target
 
 _BINS = 48
-
-
-class Noise:
-    """Sums of squares, from which an SQNR follows."""
-
-    def __init__(self) -> None:
-        self.signal = self.error = 0.0
-
-    def add(self, expected: Sequence[Any], actual: Sequence[Any]) -> "Noise":
-        """Take in the float tensors among two models' outputs."""
-        for a, b in zip(expected, actual, strict=True):
-            if isinstance(a, Tensor) and a.is_floating_point():
-                a, b = a.double(), b.to(a.device).double()
-                same = (a == b) | (a.isnan() & b.isnan())  # Such as a mask's infinities.
-                self.signal += float(a.nan_to_num(0, 0, 0).square().sum())
-                self.error += float((a - b).masked_fill(same, 0).square().sum())
-        return self
-
-    @property
-    def sqnr(self) -> float:
-        """In dB: infinite where there is no error, and minus infinite where it is not finite."""
-        if self.error == 0:
-            return math.inf
-        usable = self.signal > 0 and math.isfinite(self.error)
-        return 10 * math.log10(self.signal / self.error) if usable else -math.inf
 
 
 @dataclasses.dataclass(frozen=True)

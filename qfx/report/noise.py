@@ -1,0 +1,53 @@
+"""Running two models on the same data, and measuring how far their outputs differ."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from torch import Tensor, nn
+
+from qfx.capturing.model import evaluating
+from qfx.data.batches import Batches, Call, blaming
+from qfx.errors import Error
+
+
+class Noise:
+    """The running sums of squares of a signal and its error, which give the SQNR."""
+
+    def __init__(self) -> None:
+        self.signal = self.error = 0.0
+
+    def add(self, expected: Sequence[object], actual: Sequence[object]) -> "Noise":
+        """Take in the float tensors among two models' outputs."""
+        for a, b in zip(expected, actual, strict=True):
+            if isinstance(a, Tensor) and a.is_floating_point():
+                assert isinstance(b, Tensor)
+                a, b = a.double(), b.to(a.device).double()
+                same = (a == b) | (a.isnan() & b.isnan())  # Such as a mask's infinities.
+                self.signal += float(a.nan_to_num(0, 0, 0).square().sum())
+                self.error += float((a - b).masked_fill(same, 0).square().sum())
+        return self
+
+    @property
+    def sqnr(self) -> float:
+        """In dB: infinite where there is no error, and minus infinite where it is not finite."""
+        if self.error == 0:
+            return math.inf
+        usable = self.signal > 0 and math.isfinite(self.error)
+        return 10 * math.log10(self.signal / self.error) if usable else -math.inf
+
+
+def paired_outputs(
+    model: nn.Module | None, other: nn.Module, batches: Batches
+) -> Iterator[tuple[Call, list[Tensor], list[Tensor]]]:
+    """Yield each call, `model`'s outputs (none without one) and `other`'s.
+
+    Both are in eval mode, without gradients, until the loop over this ends.
+    """
+    with evaluating(nn.ModuleList([other] if model is None else [model, other])):
+        for index, call in enumerate(batches):
+            with blaming(f"{batches.purpose.title()} batch {index}"):
+                expected = [] if model is None else call.outputs(model)
+                actual = call.outputs(other)
+            if model is not None and [x.shape for x in expected] != [x.shape for x in actual]:
+                raise Error("The two models' outputs differ in shape. Pass a model and its copy.")
+            yield call, expected, actual
