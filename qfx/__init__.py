@@ -1,7 +1,7 @@
 """Post-training quantization for PyTorch, built as a small compiler."""
 
 import importlib.util
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from qfx import passes
@@ -50,7 +50,7 @@ _HOMES = {
 }
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     for home, names in _HOMES.items():
         if name in names.split():
             return getattr(importlib.import_module(f"qfx.{home}"), name)

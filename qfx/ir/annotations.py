@@ -6,7 +6,6 @@ They are immutable, sit under `node.meta["custom"]` and hold no `Node`, so they 
 
 import dataclasses
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from torch.fx import Graph, Node
 
@@ -17,8 +16,9 @@ from qfx.ir.reasons import Reason
 from qfx.ir.spec import Spec
 from qfx.ir.types import Runtime
 
+Edges = Mapping[str | int, Spec] | Mapping[str, Spec] | Mapping[int, Spec]
 Point = tuple[Node, Spec]
-"""A tensor on one grid. All the edges that leave one producer with one spec are one point."""
+"""A tensor with one spec. All the edges that leave one producer with one spec are one point."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Annotation:
 def annotate(
     node: Node,
     *,
-    inputs: Mapping[str | int, Spec] | None = None,
+    inputs: Edges | None = None,
     output: Spec | None = None,
     share: bool = False,
 ) -> None:
@@ -62,10 +62,12 @@ def annotate(
     set_annotation(node, Annotation(tuple(edges), output, share))
 
 
-def annotate_for_target(node: Node, **edges: Any) -> None:
+def annotate_for_target(
+    node: Node, *, inputs: Edges | None = None, output: Spec | None = None, share: bool = False
+) -> None:
     """`annotate`, as a target's rules have it. They give way to an annotation made by hand."""
     if not by_hand(node):
-        annotate(node, **edges)
+        annotate(node, inputs=inputs, output=output, share=share)
         set_annotation(node, dataclasses.replace(_read(node, "annotation"), by_hand=False))
 
 

@@ -5,12 +5,12 @@ A condition is a number, `("size", input, axis)`, or `(operation, *conditions)`.
 
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 from qfx.errors import Error
+from qfx.ir.types import Function, Handle, Runtime
 
-Condition = Any
+Condition = Runtime
 
 
 def _power(base: float, exponent: float) -> float:
@@ -22,7 +22,7 @@ def _power(base: float, exponent: float) -> float:
 
 
 # By the names of the classes that SymPy and PyTorch use for them.
-_OPERATIONS: dict[str, Callable[..., Any]] = {
+_OPERATIONS: dict[str, Function] = {
     "Add": lambda *terms: sum(terms),
     "Mul": lambda *factors: math.prod(factors),
     "Pow": _power,
@@ -53,7 +53,7 @@ _SIGNS |= {"Equality": "==", "Unequality": "!=", "LessThan": "<=", "StrictLessTh
 _SIGNS |= {"GreaterThan": ">=", "StrictGreaterThan": ">", "And": "and", "Or": "or"}
 
 
-def encode(expression: Any, axes: Mapping[Any, tuple[int, int]]) -> Condition:
+def encode(expression: Handle, axes: Mapping[Handle, tuple[int, int]]) -> Condition:
     """From a SymPy expression, given the input and axis of each symbol. KeyError if it cannot."""
     if expression.is_Symbol:
         return ("size", *axes[expression])
@@ -65,7 +65,7 @@ def encode(expression: Any, axes: Mapping[Any, tuple[int, int]]) -> Condition:
     return (name, *(encode(part, axes) for part in expression.args))
 
 
-def evaluate(condition: Condition, shapes: Sequence[Sequence[int]]) -> Any:
+def evaluate(condition: Condition, shapes: Sequence[Sequence[int]]) -> float:
     if isinstance(condition, int | float):
         return condition
     if condition[0] == "size":

@@ -1,15 +1,15 @@
 """Reading and editing a graph of ATen ops."""
 
+import functools
 import keyword
 import re
-from typing import Any
 
 import torch
 from torch import nn
 from torch.fx import GraphModule, Node
-from torch.fx.node import map_arg
+from torch.fx.node import Argument, map_arg
 
-from qfx.ir.types import Runtime
+from qfx.ir.types import Function, Handle, Runtime
 
 
 def value_of(node: object) -> Runtime:
@@ -17,18 +17,18 @@ def value_of(node: object) -> Runtime:
     return node.meta.get("val") if isinstance(node, Node) else None
 
 
-def is_float(node: Any) -> bool:
+def is_float(node: object) -> bool:
     value = value_of(node)
     return isinstance(value, torch.Tensor) and value.is_floating_point()
 
 
-def are_floats(argument: Any) -> bool:
+def are_floats(argument: Argument) -> bool:
     """Whether an argument is a float tensor, or a list of them."""
     nodes = nodes_in(argument)
     return bool(nodes) and all(map(is_float, nodes))
 
 
-def nodes_in(argument: Any) -> list[Node]:
+def nodes_in(argument: Argument) -> list[Node]:
     found: list[Node] = []
     map_arg(argument, found.append)
     return found
@@ -56,12 +56,12 @@ def readers(node: Node) -> list[Node]:
     return [user for user in node.users if user.target is not torch.ops.aten.sym_size.int]
 
 
-def op_of(node: Node) -> Any:
+def op_of(node: Node) -> object:
     """A node's op without its overload, such as `aten.add`."""
     return getattr(node.target, "overloadpacket", None)
 
 
-def schema_of(node: Node) -> Any:
+def schema_of(node: Node) -> Handle:
     return getattr(node.target, "_schema", None)
 
 
@@ -70,7 +70,7 @@ def parameter_names(node: Node) -> list[str]:
     return [parameter.name for parameter in schema.arguments] if schema else []
 
 
-def arguments(node: Node) -> dict[str, Any]:
+def arguments(node: Node) -> dict[str, Runtime]:
     """All of an op's arguments by name, in the schema's order, with the defaults filled in."""
     return {
         p.name: node.args[i] if i < len(node.args) else node.kwargs.get(p.name, p.default_value)
@@ -95,25 +95,28 @@ def is_pure(node: Node) -> bool:
     return bool(schema_of(node).returns) and not is_mutation(node)
 
 
-def attribute(graph: nn.Module, node: Node) -> Any:
-    found: Any = graph
-    for name in str(node.target).split("."):
-        found = getattr(found, name)
-    return found
+def owner_of(node: Node) -> GraphModule:
+    assert node.graph.owning_module is not None
+    return node.graph.owning_module
 
 
-def constant_of(node: Any) -> torch.Tensor | None:
+def attribute(graph: nn.Module, node: Node) -> Runtime:
+    return functools.reduce(getattr, str(node.target).split("."), graph)
+
+
+def constant_of(node: object) -> torch.Tensor | None:
     """The tensor that a node reads from its module, unless the graph also writes to it."""
     if not isinstance(node, Node) or node.op != "get_attr":
         return None
     if any(is_mutation(user) and user.args[0] is node for user in node.users):
         return None
-    assert node.graph.owning_module is not None
-    tensor = attribute(node.graph.owning_module, node)
+    tensor = attribute(owner_of(node), node)
     return tensor.detach() if isinstance(tensor, torch.Tensor) else None
 
 
-def store(root: nn.Module, name: str, value: Any, *, buffer: bool = False) -> str:
+def store(
+    root: nn.Module, name: str, value: torch.Tensor | nn.Module, *, buffer: bool = False
+) -> str:
     """Keep a tensor or a module under `name`, or under a free and valid name like it.
 
     Float tensors become frozen parameters, which `.half()` converts, unless `buffer` is set.
@@ -146,15 +149,14 @@ def _taken(module: nn.Module, name: str) -> bool:
 
 def add_constant(before: Node, name: str, tensor: torch.Tensor, *, buffer: bool = False) -> Node:
     """Store a tensor in the graph's module, and read it just ahead of `before`."""
-    assert before.graph.owning_module is not None
-    target = store(before.graph.owning_module, name, tensor, buffer=buffer)
+    target = store(owner_of(before), name, tensor, buffer=buffer)
     with before.graph.inserting_before(before):
         return before.graph.create_node("get_attr", target)
 
 
 def lay_out(constant: Node, layout: torch.memory_format) -> None:
     """Store a conv's weight in another layout, if it is on the CPU."""
-    graph: Any = constant.graph.owning_module
+    graph = owner_of(constant)
     owner, _, name = str(constant.target).rpartition(".")
     if (old := attribute(graph, constant)).ndim == 4 and old.is_cpu:
         new = old.detach().to(memory_format=layout)
@@ -162,7 +164,7 @@ def lay_out(constant: Node, layout: torch.memory_format) -> None:
         setattr(graph.get_submodule(owner), name, new)
 
 
-def add_call(before: Node, op: Any, *args: Any, **kwargs: Any) -> Node:
+def add_call(before: Node, op: Function, *args: Argument, **kwargs: Argument) -> Node:
     """Call an op just ahead of `before`, as a part of the same module of the user's."""
     with before.graph.inserting_before(before):
         node = before.graph.call_function(op, args, kwargs)
@@ -200,7 +202,7 @@ def prune(graph: GraphModule) -> None:
     graph.recompile()
 
 
-def _drop_unused(module: nn.Module, prefix: str, used: set[Any]) -> None:
+def _drop_unused(module: nn.Module, prefix: str, used: set[object]) -> None:
     for name in [*module._parameters, *module._buffers, *module._modules]:
         if prefix + name in used:
             continue

@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Callable, Mapping
 
 import torch
-from torch._ops import OpOverload
 
 from qfx.errors import Error
 from qfx.ir import qdq
+from qfx.ir.types import Op
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -28,7 +28,7 @@ class Format:
     max: int
     storage: torch.dtype
     round: Callable[[torch.Tensor], torch.Tensor]
-    ops: Mapping[str, tuple[OpOverload, OpOverload]]
+    ops: Mapping[str, tuple[Op, Op]]
 
     @property
     def name(self) -> str:

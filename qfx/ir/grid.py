@@ -5,13 +5,12 @@ from collections.abc import Sequence, Sized
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 from torch.fx import Node
 
 from qfx.ir.edit import constant_of, value_of
 from qfx.ir.formats import Format, format_of
 from qfx.ir.spec import Spec
-from qfx.ir.types import Runtime
+from qfx.ir.types import Op, Runtime
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -68,7 +67,7 @@ class Grid:
         return format_of(self.dtype)
 
     @property
-    def ops(self) -> tuple[OpOverload, OpOverload]:
+    def ops(self) -> tuple[Op, Op]:
         """Its Q and its DQ."""
         return self.format.ops["tensor" if self.axis is None else "channel"]
 

@@ -1,7 +1,7 @@
 """A graph as text, one node a line, with all that passes change: shapes and annotations too."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 from torch.fx import GraphModule, Node
@@ -32,7 +32,7 @@ def _type(value: torch.Tensor) -> str:
     return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
 
 
-def _operand(x: Any) -> str:
+def _operand(x: object) -> str:
     if isinstance(x, list | tuple):
         return f"[{', '.join(map(_operand, x))}]"
     if isinstance(x, Node):
@@ -40,7 +40,7 @@ def _operand(x: Any) -> str:
     return f"{x:.6g}" if isinstance(x, float) else repr(x)
 
 
-def _remarks(node: Node) -> Any:
+def _remarks(node: Node) -> Iterator[str]:
     if annotation := annotation_of(node):
         names = parameter_names(node)
         edges = [(names[at] if names else at, spec) for at, spec in annotation.inputs]

@@ -1,4 +1,4 @@
-"""Finding the tensors that may hold an attention mask's huge values, which no grid can span."""
+"""Finding the tensors that may hold an attention mask's huge values, which no scale can span."""
 
 import torch
 from torch.fx import Graph, Node

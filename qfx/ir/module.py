@@ -1,17 +1,20 @@
 """The GraphModule that qfx returns: one that stays right through `.to()` and `load_state_dict`."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any, NoReturn
+from collections.abc import Callable, Mapping
+from typing import NoReturn
 
 import torch
+from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate
 
 from qfx.errors import Error
 from qfx.ir import qdq, shapes
+from qfx.ir.conditions import Condition
 from qfx.ir.edit import attribute, nodes_in, value_of
 from qfx.ir.signature import Input, Signature, SignatureCodeGen
+from qfx.ir.types import Anything, Runtime
 
 _QPARAMS = "activation_qparams"
 
@@ -25,13 +28,15 @@ class Module(GraphModule):
         assert isinstance(codegen, SignatureCodeGen)
         return codegen.signature
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Anything:
         if torch._C._is_any_autocast_enabled() and self.signature.own_dtypes:
             with torch._C._DisableAutocast():
                 return super().__call__(*args, **kwargs)
         return super().__call__(*args, **kwargs)
 
-    def infer_shapes(self, inputs: list[Input] | None = None, device: Any = None) -> None:
+    def infer_shapes(
+        self, inputs: list[Input] | None = None, device: torch.device | None = None
+    ) -> None:
         """Work out every node's shape again, for the signature's inputs unless others are given."""
         equal = [
             (tuple(c[1][1:]), tuple(c[2][1:]))
@@ -60,8 +65,8 @@ class Module(GraphModule):
             self.infer_shapes(device=after.device)
         return self
 
-    def _retype(self, change: dict[Any, Any]) -> None:
-        def follow(x: Any) -> Any:
+    def _retype(self, change: Mapping[object, object]) -> None:
+        def follow(x: object) -> Runtime:
             return change.get(x, x) if isinstance(x, torch.dtype | torch.device) else x
 
         for node in self.graph.nodes:
@@ -79,13 +84,17 @@ class Module(GraphModule):
     def _with_literals(self) -> list[Node]:
         return [node for node in self.graph.nodes if node.target in (qdq.Q, qdq.DQ)]
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+    def _save_to_state_dict(
+        self, destination: dict[str, Tensor], prefix: str, keep_vars: bool
+    ) -> None:
         """Per-tensor scales are literals in the graph, so add them to the weights they go with."""
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if literals := [node.args[1:3] for node in self._with_literals()]:
             destination[prefix + _QPARAMS] = torch.tensor(literals, dtype=torch.float64)
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Tensor], prefix: str, *args: object
+    ) -> None:
         if nodes := self._with_literals():
             for key, mine in self.state_dict(prefix=prefix).items():
                 theirs = state_dict.get(key)
@@ -105,11 +114,11 @@ class Module(GraphModule):
         raise Error("A qfx graph cannot be pickled. Use `qfx.save(graph, path)` and `qfx.load`.")
 
 
-def _kind(tensor: torch.Tensor) -> Any:
+def _kind(tensor: torch.Tensor) -> object:
     return "float" if tensor.is_floating_point() else tensor.dtype
 
 
-def _is_size(condition: Any) -> bool:
+def _is_size(condition: Condition) -> bool:
     return not isinstance(condition, int | float) and condition[0] == "size"
 
 

@@ -1,12 +1,12 @@
 """Turning in-place ops into functional ones, where that needs no more than a new name."""
 
 import operator
-from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
 from qfx.ir.edit import arguments, is_mutation, nodes_in, schema_of, value_of
+from qfx.ir.types import Op
 
 aten = torch.ops.aten
 
@@ -67,7 +67,7 @@ def _updates_statistics(node: Node) -> bool:
     return given["running_mean"] is not None and bool(training)
 
 
-def _functional(node: Node) -> Any:
+def _functional(node: Node) -> Op | None:
     namespace, name = schema_of(node).name.split("::")
     name = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
     packet = getattr(getattr(torch.ops, namespace), name, None)

@@ -2,9 +2,10 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from typing import Any
 
 from torch import nn
+
+from qfx.ir.types import Anything
 
 
 class Partial(nn.Module):
@@ -41,10 +42,10 @@ class Partial(nn.Module):
         """The graph, or the lowered module, that runs in place of each submodule."""
         return dict(zip(self._paths, self._parts, strict=True))
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: object, **kwargs: object) -> Anything:
         return self.model(*args, **kwargs)
 
-    def map(self, function: Callable[[Any], nn.Module]) -> "Partial":
+    def map(self, function: Callable[[nn.Module], nn.Module]) -> "Partial":
         """A copy with `function(part)` in place of each part."""
         return copy.deepcopy(self, {id(part): function(part) for part in self._parts})
 

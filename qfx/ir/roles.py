@@ -1,8 +1,7 @@
 """The role of each op: the one table that targets and reports speak in terms of."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from collections.abc import Collection
 
 import torch
 from torch.fx import Node
@@ -39,17 +38,17 @@ _OPS = {
 }
 
 
-class _Roles(dict[Any, str]):
+class _Roles(dict[object, str]):
     """Takes a new role, for a target of the user's own, but not a slip of the pen."""
 
-    def __setitem__(self, op: Any, role: str) -> None:
+    def __setitem__(self, op: object, role: str) -> None:
         near = nearest(role, _OPS) if isinstance(role, str) and role not in _OPS else None
         if near and abs(len(role) - len(near)) <= 1 and not role[-1].isdigit():
             raise Error(f"There is no role {role!r}. Did you mean {near!r}?")
         super().__setitem__(getattr(op, "overloadpacket", op), role)
 
 
-ROLES: dict[Any, str] = _Roles(
+ROLES: dict[object, str] = _Roles(
     {getattr(torch.ops.aten, op): role for role, ops in _OPS.items() for op in ops.split()}
 )
 """From an op, with all its overloads, to its role."""
@@ -81,10 +80,10 @@ def channel_axis(node: Node) -> int:
     return 1 if role_of(node) == "conv_transpose" else 0
 
 
-def multiply_adds(node: Node, shape: Callable[[Any], Sequence[int]]) -> int:
+def multiply_adds(node: Node, shape: work.Shape) -> int:
     """How many multiply-adds a node does, given a function from node to shape."""
     role, op = role_of(node), op_of(node)
-    args: Any = node.args
+    args = node.args
     if role in ("conv", "linear"):
         weight = shape(args[1])
         return math.prod(shape(node)) * math.prod(weight[1:] or weight)

@@ -1,8 +1,7 @@
 """Working out each node's shape and dtype, without data."""
 
 import contextlib
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Collection, Hashable, Sequence
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
@@ -18,6 +17,7 @@ from qfx.ir.origin import describe
 from qfx.ir.recurrent import RECURRENT, empty_results
 from qfx.ir.roles import role_of
 from qfx.ir.signature import Input
+from qfx.ir.types import Handle, Runtime
 
 
 def propagate(
@@ -38,7 +38,7 @@ def propagate(
         dynamic = [kinds.DYNAMIC if i in x.dynamic else kinds.STATIC for i in range(len(x.shape))]
         # PyTorch treats a size of 1 as fixed.
         shape = [max(n, 2) if i in x.dynamic else n for i, n in enumerate(x.shape)]
-        context: Any = symbolic_shapes.StatelessSymbolicContext(dynamic_sizes=dynamic)
+        context: Handle = symbolic_shapes.StatelessSymbolicContext(dynamic_sizes=dynamic)
         example = torch.empty(shape, dtype=x.dtype, device=device)
         fakes.append(mode.from_tensor(example, symbolic_context=context))
     for (a, i), (b, j) in equal:
@@ -50,7 +50,9 @@ def propagate(
     complete(graph, mode, symbolic=any(x.dynamic for x in inputs))
 
 
-def complete(graph: GraphModule, mode: Any = None, *, symbolic: bool = True) -> None:
+def complete(
+    graph: GraphModule, mode: FakeTensorMode | None = None, *, symbolic: bool = True
+) -> None:
     """Give an example value to each node that lacks one, such as those a pass has just added."""
     origin.complete(graph)
     nodes = graph.graph.nodes
@@ -59,7 +61,7 @@ def complete(graph: GraphModule, mode: Any = None, *, symbolic: bool = True) -> 
     mode = mode or next(filter(None, modes), None)
     if mode is None or any(node.op == "placeholder" and node.users for node in missing):
         raise Error("This graph has no shapes. Make it with `qfx.capture(model, example)`.")
-    known: dict[Any, Any] = {}
+    known: dict[Hashable, object] = {}
     with torch.no_grad(), enable_python_dispatcher() if symbolic else contextlib.nullcontext():
         for node in missing:
             try:
@@ -70,10 +72,10 @@ def complete(graph: GraphModule, mode: Any = None, *, symbolic: bool = True) -> 
                 raise Error(f"{describe(node)} rejects its operands: {summary(error)}") from error
 
 
-def _key(graph: GraphModule, node: Node) -> Any:
+def _key(graph: GraphModule, node: Node) -> Hashable:
     """All that a node's shape depends on, if it is one of the many constants, Qs and DQs."""
 
-    def facts(x: Any) -> Any:
+    def facts(x: object) -> Hashable:
         x = value_of(x) if isinstance(x, Node) else x
         return (str(x.shape), x.dtype, x.device) if isinstance(x, torch.Tensor) else str(x)
 
@@ -85,32 +87,32 @@ def _key(graph: GraphModule, node: Node) -> Any:
     return node
 
 
-def _infer(graph: GraphModule, node: Node, mode: Any) -> Any:
+def _infer(graph: GraphModule, node: Node, mode: FakeTensorMode) -> object:
     if node.op == "get_attr":
         found = attribute(graph, node)
         if not isinstance(found, torch.Tensor):
             return found
         with mode:
             return torch.empty(found.shape, dtype=found.dtype, device=found.device)
-    args: Any = map_arg(node.args, value_of)
-    kwargs: Any = map_arg(node.kwargs, value_of)
+    args: Runtime = map_arg(node.args, value_of)
+    kwargs: Runtime = map_arg(node.kwargs, value_of)
     if not callable(node.target):  # A module in an ATen graph is an observer or a check.
         return args[0] if args else None
     if node.target in RECURRENT.values():
         with mode:
             return empty_results(*args)
     # A conv's shape rule also asks about sizes to pick a kernel, which says nothing of the graph.
-    picks_kernel = mode.shape_env is not None and role_of(node) in ("conv", "conv_transpose")
-    with mode, mode.shape_env.suppress_guards() if picks_kernel else contextlib.nullcontext():
+    guarded = mode.shape_env if role_of(node) in ("conv", "conv_transpose") else None
+    with mode, guarded.suppress_guards() if guarded else contextlib.nullcontext():
         return node.target(*args, **kwargs)
 
 
-def example_size(size: Any) -> int:
+def example_size(size: int | torch.SymInt) -> int:
     """A size as it was in the example. One that depends on the data counts as 1."""
     if isinstance(size, int):
         return size
-    return size.node.hint if size.node.has_hint() else 1
+    return int(size.node.hint or 0) if size.node.has_hint() else 1
 
 
-def example_shape(node: Any) -> tuple[int, ...]:
+def example_shape(node: object) -> tuple[int, ...]:
     return tuple(map(example_size, value_of(node).shape))

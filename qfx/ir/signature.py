@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch.fx.graph import CodeGen
@@ -11,6 +10,7 @@ from qfx.errors import Error
 from qfx.ir import conditions
 from qfx.ir.conditions import Condition
 from qfx.ir.tree import Tree
+from qfx.ir.types import Anything, Runtime
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Input:
     shape: tuple[int, ...]
     dynamic: tuple[int, ...] = ()
 
-    def check(self, x: Any) -> None:
+    def check(self, x: object) -> None:
         if not isinstance(x, torch.Tensor):
             raise Error(f"The input {self.name} must be a tensor, not {type(x).__name__}.")
         if x.dtype != self.dtype:
@@ -60,7 +60,7 @@ class Signature:
     """
 
     positional: tuple[str, ...]
-    defaults: dict[str, Any]
+    defaults: dict[str, object]
     arguments: dict[str, Tree]
     inputs: tuple[Input, ...]
     conditions: tuple[Condition, ...]
@@ -68,7 +68,7 @@ class Signature:
     state: tuple[tuple[int, int], ...] = ()
     own_dtypes: bool = False
 
-    def flatten(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    def flatten(self, args: Sequence[object], kwargs: dict[str, object]) -> list[torch.Tensor]:
         """The graph's inputs for a call, once it is certain that the graph is right for them."""
         if len(args) > len(self.positional):
             raise Error(f"The model takes {list(self.positional)}, but got {len(args)} arguments.")
@@ -98,8 +98,11 @@ class Signature:
         return tensors
 
     def unflatten(
-        self, outputs: Sequence[Any], args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
+        self,
+        outputs: Sequence[object],
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> Anything:
         """The model's result. The new state goes into the arguments that `flatten` was given."""
         if self.state:
             given = dict(zip(self.positional, args, strict=False)) | (kwargs or {})
@@ -125,25 +128,25 @@ class SignatureCodeGen(CodeGen):
         super().__init__()
         self.signature = signature
 
-    def additional_globals(self) -> list[tuple[str, Any]]:
+    def additional_globals(self) -> list[tuple[str, object]]:
         return [("qfx_signature", self.signature)]
 
-    def gen_fn_def(self, free_vars: list[str], maybe_return_annotation: str, **_: Any) -> str:
+    def gen_fn_def(self, free_vars: list[str], maybe_return_annotation: str, **_: object) -> str:
         names = ", ".join(variable.split(":")[0].split("#")[0] for variable in free_vars)
         return (
             "def forward(self, *qfx_args, **qfx_kwargs):\n"
             f"    [{names}] = qfx_signature.flatten(qfx_args, qfx_kwargs)"
         )
 
-    def generate_output(self, output_args: Any, **options: Any) -> str:
+    def generate_output(self, output_args: Runtime, **options: Runtime) -> str:
         outputs = super().generate_output(output_args, **options).removeprefix("return ")
         return f"return qfx_signature.unflatten({outputs}, qfx_args, qfx_kwargs)"
 
-    def process_inputs(self, *args: Any) -> Any:
+    def process_inputs(self, *args: object) -> list[torch.Tensor]:
         return self.signature.flatten(args, {})
 
-    def process_outputs(self, outputs: Any) -> Any:
+    def process_outputs(self, outputs: Sequence[object]) -> object:
         return self.signature.result.build(iter(outputs))
 
-    def __deepcopy__(self, memo: Any) -> "SignatureCodeGen":
+    def __deepcopy__(self, memo: object) -> "SignatureCodeGen":
         return SignatureCodeGen(self.signature)

@@ -10,12 +10,12 @@ import dataclasses
 import enum
 import functools
 import types
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 
 import torch
 
 from qfx.errors import Error
+from qfx.ir.types import Anything, Runtime
 
 _LEAVES = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 _SEQUENCES = (tuple, list, collections.deque)
@@ -29,12 +29,12 @@ class Tree:
     """
 
     kind: str
-    value: Any = None
-    keys: tuple[Any, ...] = ()
+    value: Anything = None
+    keys: tuple[Hashable, ...] = ()
     children: tuple["Tree", ...] = ()
 
     @staticmethod
-    def of(item: Any, name: str, leaves: list[tuple[str, Any]]) -> "Tree":
+    def of(item: Anything, name: str, leaves: list[tuple[str, Runtime]]) -> "Tree":
         """Describe `item`, and append its tensors to `leaves`, each with its name."""
         if isinstance(item, _LEAVES):
             leaves.append((name, item))
@@ -48,14 +48,14 @@ class Tree:
         children = tuple(Tree.of(part, f"{name}.{key}", leaves) for key, part in parts.items())
         if kind == "object" and len(leaves) == found:
             return Tree("constant", item)
-        cls: Any = type(item)
+        cls: object = type(item)
         if cls is collections.defaultdict:
             cls = functools.partial(cls, item.default_factory)
         elif cls is collections.deque:
             cls = functools.partial(cls, maxlen=item.maxlen)
         return Tree(kind, cls, tuple(parts), children)
 
-    def flatten(self, item: Any, name: str, leaves: list[Any]) -> None:
+    def flatten(self, item: object, name: str, leaves: list[Runtime]) -> None:
         """Append the tensors of an `item` that must have this structure."""
         if self.kind == "leaf":
             leaves.append(item)
@@ -75,13 +75,13 @@ class Tree:
             for key, child in zip(self.keys, self.children, strict=True):
                 child.flatten(parts[key], f"{name}.{key}", leaves)
 
-    def update(self, item: Any, leaves: Iterator[Any], seen: dict[int, bool]) -> Any:
+    def update(self, item: Anything, leaves: Iterator[object], seen: dict[int, bool]) -> object:
         """Put each leaf that is not None in its place in `item`, and return it, or a new tuple."""
         if self.kind in ("leaf", "constant"):
             new = next(leaves) if self.kind == "leaf" else None
             return item if new is None else new
         ordered = isinstance(item, _SEQUENCES)
-        old: dict[Any, Any] = dict(enumerate(item)) if ordered else _open(item)[1]
+        old: dict[Hashable, object] = dict(enumerate(item)) if ordered else _open(item)[1]
         pairs = zip(old if ordered else self.keys, self.children, strict=True)
         parts = {key: child.update(old[key], leaves, seen) for key, child in pairs}
         changed = {key: part for key, part in parts.items() if part is not old[key]}
@@ -94,10 +94,10 @@ class Tree:
             if ordered or isinstance(item, Mapping):
                 item[key] = part
             else:
-                object.__setattr__(item, key, part)
+                object.__setattr__(item, str(key), part)
         return item
 
-    def build(self, leaves: Iterator[Any]) -> Any:
+    def build(self, leaves: Iterator[object]) -> Anything:
         if self.kind == "leaf":
             return next(leaves)
         if self.kind == "constant":
@@ -112,17 +112,17 @@ class Tree:
         fields = dict(zip(self.keys, items, strict=True))
         if self.kind == "dict":
             if cls is not None and dataclasses.is_dataclass(cls):
-                return self.value(**fields)
+                return self.value(**{str(key): item for key, item in fields.items()})
             return _Record(fields) if cls is None else fields if cls is dict else _like(cls, fields)
         cls = cls or types.SimpleNamespace
-        base: Any = types.SimpleNamespace if issubclass(cls, types.SimpleNamespace) else object
+        base: Anything = types.SimpleNamespace if issubclass(cls, types.SimpleNamespace) else object
         result = base.__new__(cls)
         for key, item in fields.items():
-            object.__setattr__(result, key, item)
+            object.__setattr__(result, str(key), item)
         return result
 
 
-def _open(item: Any) -> tuple[str, dict[Any, Any]]:
+def _open(item: object) -> tuple[str, dict[Hashable, object]]:
     if isinstance(item, _SEQUENCES):
         keys = getattr(item, "_fields", range(len(item)))
         return "tuple" if isinstance(item, tuple) else "list", dict(zip(keys, item, strict=True))
@@ -136,7 +136,7 @@ def _open(item: Any) -> tuple[str, dict[Any, Any]]:
     return "object" if fields else "constant", fields
 
 
-def _like(cls: type, fields: dict[Any, Any]) -> Any:
+def _like(cls: type, fields: dict[Hashable, object]) -> object:
     result = cls()
     result.update(fields)
     return result
@@ -145,12 +145,12 @@ def _like(cls: type, fields: dict[Any, Any]) -> Any:
 class _Record(dict):
     """Stands in for a dict subclass, such as a Hugging Face output: by key, name or position."""
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name not in self:
             raise AttributeError(name)
         return self[name]
 
-    def __missing__(self, key: Any) -> Any:
+    def __missing__(self, key: object) -> object:
         if not isinstance(key, int):
             raise KeyError(key)
         return list(self.values())[key]
@@ -159,20 +159,20 @@ class _Record(dict):
 class _Fields(tuple):
     """Stands in for a named tuple, without making a class from names in a file."""
 
-    _fields: tuple[str, ...] = ()
+    _fields: tuple[Hashable, ...] = ()
 
-    def __new__(cls, items: Any = (), fields: tuple[str, ...] = ()) -> "_Fields":
+    def __new__(cls, items: Iterable[object] = (), fields: tuple[Hashable, ...] = ()) -> "_Fields":
         self = super().__new__(cls, items)
         self._fields = fields
         return self
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name not in self._fields:
             raise AttributeError(name)
         return self[self._fields.index(name)]
 
 
-def tensors_in(item: Any) -> list[torch.Tensor]:
-    leaves: list[tuple[str, Any]] = []
+def tensors_in(item: object) -> list[torch.Tensor]:
+    leaves: list[tuple[str, Runtime]] = []
     Tree.of(item, "", leaves)
     return [leaf for _, leaf in leaves]

@@ -1,12 +1,12 @@
 """The invariants that hold between passes."""
 
-import torch
 from torch.fx import GraphModule, Node
 
 from qfx.errors import Error, summary
 from qfx.ir import qdq, shapes
 from qfx.ir.annotations import annotation_of
-from qfx.ir.edit import are_floats, constant_of, value_of
+from qfx.ir.edit import are_floats, value_of
+from qfx.ir.grid import Grid
 from qfx.ir.origin import describe
 
 
@@ -24,7 +24,7 @@ def verify(graph: GraphModule, *, afresh: bool = False) -> None:
             node.meta.pop("val", None)
     shapes.complete(graph)
     for node in graph.graph.nodes:
-        if problem := _annotation_problem(node) or _grid_problem(node):
+        if problem := _annotation_problem(node) or _qdq_problem(node):
             raise Error(f"{describe(node)} {problem}.")
 
 
@@ -36,12 +36,11 @@ def _annotation_problem(node: Node) -> str | None:
     return None
 
 
-def _grid_problem(node: Node) -> str | None:
+def _qdq_problem(node: Node) -> str | None:
     if not qdq.is_qdq(node):
         return None
-    source, scale = node.args[:2]
-    scales = torch.tensor(scale) if isinstance(scale, int | float) else constant_of(scale)
-    if scales is not None and not bool((scales.isfinite() & (scales > 0)).all()):
+    source, grid = node.args[0], Grid.of(node)
+    if grid and not bool((grid.scale.isfinite() & (grid.scale > 0)).all()):
         return "has a scale that is not a positive, finite number"
     if qdq.is_dequantize(node) and value_of(source).dtype != node.args[-1]:
         return f"expects {node.args[-1]}, but is given {value_of(source).dtype}"

@@ -7,27 +7,29 @@ products inside elementwise ops, norms and pools are not.
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
+from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
-from qfx.ir.edit import arguments, attribute, nodes_in, op_of, value_of
+from qfx.ir.edit import arguments, attribute, nodes_in, op_of, owner_of, value_of
 from qfx.ir.recurrent import RECURRENT
+from qfx.ir.types import Function, Op, Runtime
 
 aten = torch.ops.aten
-Shape = Callable[[Any], Sequence[int]]
+Keywords = Mapping[str, object]
+Shape = Callable[[object], Sequence[int]]
 
 
-def _broadcast(_: Any, *operands: torch.Tensor) -> int:
+def _broadcast(_: object, *operands: torch.Tensor) -> int:
     return math.prod(torch.broadcast_shapes(*(x.shape for x in operands[:2])))
 
 
-def _trilinear(_: Any, *args: Any) -> int:
+def _trilinear(_: object, *args: Runtime) -> int:
     shapes = [list(x.shape) for x in args[:3]]
     for shape, axes in zip(shapes, args[3:6], strict=True):
         for axis in sorted(axes):
@@ -35,12 +37,14 @@ def _trilinear(_: Any, *args: Any) -> int:
     return math.prod(torch.broadcast_shapes(*shapes))
 
 
-def _cell(_: Any, x: Any, state: Any, own: Any, recurrent: Any, *biases: Any) -> int:
+def _cell(
+    _: object, x: Tensor, state: object, own: Tensor, recurrent: Tensor, *biases: object
+) -> int:
     return math.prod(x.shape[:-1]) * (own.numel() + recurrent.numel())
 
 
 # From the result and the arguments. Solvers and FFTs get the leading term, without its factor.
-_RULES: dict[str, Callable[..., int]] = {
+_RULES: dict[str, Function] = {
     "dot vdot mv": lambda _, a, b: a.numel(),
     "addmv": lambda _, c, a, b: a.numel(),
     "addr": lambda out, *_: out.numel(),
@@ -71,7 +75,13 @@ _RULE_OF = {name: rule for names, rule in _RULES.items() for name in names.split
 class _Counter(TorchDispatchMode):
     total = 0
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self,
+        func: Op,
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Keywords | None = None,
+    ) -> object:
         kwargs = kwargs or {}
         if not _has_formula(func):
             with self:
@@ -82,11 +92,11 @@ class _Counter(TorchDispatchMode):
         return result
 
 
-def _has_formula(op: Any) -> bool:
+def _has_formula(op: Op) -> bool:
     return op._opname in _RULE_OF or op.overloadpacket in flop_registry
 
 
-def _by_formula(op: Any, result: Any, args: Any, kwargs: Any) -> int:
+def _by_formula(op: Op, result: object, args: Sequence[object], kwargs: Keywords) -> int:
     if op._opname in _RULE_OF:
         return _RULE_OF[op._opname](result, *args)
     return flop_registry[op.overloadpacket](*args, **kwargs, out_val=result) // 2
@@ -94,14 +104,13 @@ def _by_formula(op: Any, result: Any, args: Any, kwargs: Any) -> int:
 
 def bodies_of(node: Node) -> list[GraphModule]:
     """The graphs that a higher-order op calls, such as the branches of a `cond`."""
-    owner: Any = node.graph.owning_module
-    found = [attribute(owner, x) for x in node.all_input_nodes if x.op == "get_attr"]
+    found = [attribute(owner_of(node), x) for x in node.all_input_nodes if x.op == "get_attr"]
     return [body for body in found if isinstance(body, GraphModule)]
 
 
 def count(node: Node, shape: Shape, inner: Callable[[Node, Shape], int]) -> int:
     """For an op without a role. `inner` counts each node in the bodies of a higher-order op."""
-    op: Any = node.target
+    op = node.target
     if isinstance(op, torch._ops.HigherOrderOperator):
         return _higher_order(node, shape, inner)
     if not isinstance(op, torch._ops.OpOverload) or op.is_view or torch.Tag.pointwise in op.tags:
@@ -122,7 +131,7 @@ def count(node: Node, shape: Shape, inner: Callable[[Node, Shape], int]) -> int:
     return counter.total
 
 
-def _example(shape: Shape, node: Node) -> Any:
+def _example(shape: Shape, node: Node) -> Runtime:
     value = value_of(node)
     if isinstance(value, torch.Tensor):
         return torch.empty(shape(node), dtype=value.dtype, device="meta")

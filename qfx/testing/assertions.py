@@ -4,7 +4,6 @@ import copy
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
@@ -20,7 +19,7 @@ from qfx.testing.trace import distance, first_difference, magnitude, outputs_of,
 
 
 def assert_same_outputs(
-    expected: nn.Module, actual: nn.Module, batches: Any, *, tolerance: float = 0.0
+    expected: nn.Module, actual: nn.Module, batches: object, *, tolerance: float = 0.0
 ) -> None:
     """Two models agree, to within `tolerance` times the size of each output's largest value."""
     for index, call in enumerate(Batches(batches, expected)):
@@ -47,7 +46,7 @@ def _blame(expected: nn.Module, actual: nn.Module, call: Call, at: int, toleranc
     return f"\nThe first node that differs is {describe(node)}:\n    {node.format_node()}"
 
 
-def assert_same_quantization(reference: GraphModule, actual: GraphModule, batches: Any) -> None:
+def assert_same_quantization(reference: GraphModule, actual: GraphModule, batches: object) -> None:
     """Two quantized graphs have the same outputs, scales and zero points, to the bit.
 
     Either may be from qfx, from the FX reference flow or from torchao.
@@ -65,12 +64,14 @@ def assert_same_quantization(reference: GraphModule, actual: GraphModule, batche
 
 def _first_uses(graph: GraphModule) -> dict[str, Node]:
     found: dict[str, Node] = {}
-    for node, *grid in _grids(graph):
-        found.setdefault(str([torch.as_tensor(x).float().flatten().tolist() for x in grid]), node)
+    for node, *qparams in _qparams(graph):
+        found.setdefault(
+            str([torch.as_tensor(x).float().flatten().tolist() for x in qparams]), node
+        )
     return found
 
 
-def _grids(graph: GraphModule) -> Iterator[tuple[Node, Any, Any]]:
+def _qparams(graph: GraphModule) -> Iterator[tuple[Node, object, object]]:
     for node in graph.graph.nodes:
         if qdq.is_dequantize(node) or node.target is torch.quantize_per_tensor:
             given = (attribute(graph, x) if isinstance(x, Node) else x for x in node.args[1:3])
@@ -82,7 +83,11 @@ def _grids(graph: GraphModule) -> Iterator[tuple[Node, Any, Any]]:
 
 
 def assert_keeps_function(
-    step: Callable[[GraphModule], Any], graph: GraphModule, batches: Any, *, tolerance: float = 1e-4
+    step: Callable[[GraphModule], object],
+    graph: GraphModule,
+    batches: object,
+    *,
+    tolerance: float = 1e-4,
 ) -> None:
     """A pass leaves a valid graph with the same outputs, which a second run does not change."""
     once = Pipeline([step])(graph).graph_module
@@ -92,7 +97,7 @@ def assert_keeps_function(
     assert_same_outputs(once, twice, batches)
 
 
-def assert_round_trips(graph: GraphModule, batches: Any) -> None:
+def assert_round_trips(graph: GraphModule, batches: object) -> None:
     """`qfx.save` then `qfx.load`, and `deepcopy`, change no node and no output."""
     with tempfile.TemporaryDirectory() as folder:
         api.save(graph, path := Path(folder) / "graph.qfx")

@@ -2,12 +2,15 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import torch
 from hypothesis import strategies as st
 from torch import nn
 
+from qfx.ir.types import Anything
+
+T = TypeVar("T")
 IMPORTS = "import torch\nimport torch.nn.functional as F\nfrom torch import nn"
 
 
@@ -27,7 +30,7 @@ class Draft:
     def integer(self, low: int, high: int) -> int:
         return self._draw(st.integers(low, high))
 
-    def choice(self, *options: Any) -> Any:
+    def choice(self, *options: T) -> T:
         """A failure shrinks towards the first option."""
         return options[self.integer(0, len(options) - 1)]
 
@@ -70,7 +73,7 @@ class Draft:
             return False
         return all(len(x) == 2 for x in other.tensors.values())
 
-    def _evaluate(self, source: str) -> Any:
+    def _evaluate(self, source: str) -> Anything:
         scope = {"torch": torch, "nn": nn, "F": nn.functional, "self": self._self}
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
             return eval(source, scope | self.tensors)

@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import warnings
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,13 +11,14 @@ from torch.fx import GraphModule, Node
 from qfx import api
 from qfx.capturing.foreign import adopt
 from qfx.data.batches import Batches, Call
-from qfx.engines import Engine
+from qfx.engines import Engine, Lowered
 from qfx.ir import qdq
-from qfx.ir.edit import constant_of, is_float, nodes_in
+from qfx.ir.edit import arguments, constant_of, is_float, nodes_in, operand
 from qfx.ir.module import Module
 from qfx.ir.origin import describe
 from qfx.ir.signature import SignatureCodeGen
 from qfx.ir.tree import Tree
+from qfx.ir.types import Anything
 from qfx.testing.trace import distance, magnitude, outputs_of, trace
 
 _TRIALS = 4
@@ -26,11 +26,11 @@ _TRIALS = 4
 
 def assert_engine_agrees(
     graph: GraphModule,
-    batches: Any,
+    batches: object,
     *,
     engine: Engine | str | None = None,
     tolerance: float = 1e-4,
-    **options: Any,
+    **options: Anything,
 ) -> None:
     """An engine computes what a graph does, to within one quantization step in each layer.
 
@@ -45,7 +45,7 @@ def assert_engine_agrees(
     graph = adopt(graph, "testing.assert_engine_agrees")
     calls = list(Batches(batches, graph))
 
-    def lower(graph: Module) -> Any:
+    def lower(graph: Module) -> Lowered:
         return api.lower(graph, engine=engine, **options)
 
     lowered = lower(graph)
@@ -87,7 +87,7 @@ def _float_error(node: Node, values: dict[Node, Tensor], tolerance: float) -> fl
 
 
 def _returning(graph: Module, nodes: list[Node]) -> Module:
-    probe: Any = copy.deepcopy(graph)
+    probe = copy.deepcopy(graph)
     copies = dict(zip(graph.graph.nodes, probe.graph.nodes, strict=True))
     probe.graph.output_node().args = ([copies[node] for node in nodes],)
     result = Tree.of([torch.empty(0)] * len(nodes), "", [])
@@ -99,12 +99,12 @@ def _returning(graph: Module, nodes: list[Node]) -> Module:
 def _check_each(graph: Module, call: Call, engines: dict[Node, Tensor], tolerance: float) -> None:
     values = trace(graph, call)[1]
 
-    def follow(node: Node, value: Any) -> Any:
+    def follow(node: Node, value: Tensor) -> Tensor:
         if node not in engines:
             return value
         allowed = 1 if qdq.is_quantize(node) else _float_error(node, values, tolerance)
         if (gap := distance(value, engines[node])) > allowed:
-            source: Any = node.args[0] if qdq.is_quantize(node) else node
+            source = operand(node) if qdq.is_quantize(node) else node
             unit = " steps" if qdq.is_quantize(node) else ""
             raise AssertionError(
                 f"The first node that differs is {describe(source)}, by {gap:.3g}{unit}:\n"
@@ -122,9 +122,10 @@ class _Jitter:
         self.rounding, self.seed = set(rounding), seed
         self.generator = torch.Generator().manual_seed(seed)
 
-    def __call__(self, node: Node, value: Any) -> Any:
+    def __call__(self, node: Node, value: Tensor) -> Tensor:
         if node not in self.rounding:
             return value
         signs = torch.randint(2, value.shape, generator=self.generator).to(value.device)
         moved = value.long() + 2 * (self.seed if self.seed < 2 else signs) - 1
-        return moved.clamp(*node.args[-3:-1]).to(value.dtype)
+        bounds = arguments(node)
+        return moved.clamp(bounds["quant_min"], bounds["quant_max"]).to(value.dtype)

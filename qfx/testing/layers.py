@@ -32,6 +32,10 @@ def _spelled(name: str, *spellings: str) -> None:
     LAYERS[name] = write
 
 
+def _one_of(d: Draft, *layers: Layer) -> Layer:
+    return d.choice(*layers)
+
+
 def _divisor(d: Draft, n: int) -> int:
     return d.choice(*(k for k in range(1, n + 1) if n % k == 0))
 
@@ -105,7 +109,7 @@ def conv_block(d: Draft, x: str) -> str | None:
 @_layer
 def folded_norm(d: Draft, x: str) -> str | None:
     """Any layer with weights, then a batch norm, whether or not that is over its channels."""
-    first = d.choice(linear, conv, conv_transpose)(d, x)
+    first = _one_of(d, linear, conv, conv_transpose)(d, x)
     options = {"affine": d.choice(None, False), "eps": d.choice(None, 0.1)}
     return first and batch_norm(d, d.line(first), **options)
 
@@ -113,7 +117,7 @@ def folded_norm(d: Draft, x: str) -> str | None:
 @_layer
 def affine(d: Draft, x: str) -> str:
     """A product, then arithmetic with constants along any one axis."""
-    x = d.line(d.choice(linear, conv, matmul)(d, x) or linear(d, x))
+    x = d.line(_one_of(d, linear, conv, matmul)(d, x) or linear(d, x))
     shape = d.shape(x)
     sizes = [shape[axis := d.choice(1, len(shape) - 1)], *[1] * (len(shape) - axis - 1)]
     a, b = (d.attribute(f"nn.Parameter(torch.rand({sizes}) + 0.5)") for _ in range(2))
@@ -136,8 +140,8 @@ def shared_block(d: Draft, x: str) -> str:
     """One linear layer, called twice with a norm or a ReLU after just one of the calls."""
     width = d.shape(x)[-1]
     name = d.attribute(f"nn.Linear({width}, {width})")
-    after = d.choice(batch_norm, LAYERS["relu"])(d, d.line(f"{name}({x})"))
-    return f"{name}({d.line(after)})"
+    after = _one_of(d, batch_norm, LAYERS["relu"])(d, d.line(f"{name}({x})"))
+    return f"{name}({d.line(str(after))})"
 
 
 def _binary(name: str, *spellings: str) -> None:
@@ -189,10 +193,10 @@ def _pool(kind: str, **options: tuple[object, ...]) -> Layer:
         sides = d.shape(x)[2:]
         if min(sides, default=0) < 2:
             return None
-        window = {"kernel_size": d.integer(2, min(3, *sides)), "stride": d.choice(None, 1, 2)}
-        drawn = {"padding": (None, 1), "ceil_mode": (None, True), **options}
-        window |= {name: d.choice(*values) for name, values in drawn.items()}
-        return _call(d, x, f"{kind}Pool{len(sides)}d", **window)
+        kernel = d.integer(2, min(3, *sides))
+        drawn = {"stride": (None, 1, 2), "padding": (None, 1), "ceil_mode": (None, True), **options}
+        window = {name: d.choice(*values) for name, values in drawn.items()}
+        return _call(d, x, f"{kind}Pool{len(sides)}d", kernel_size=kernel, **window)
 
     return write
 

@@ -3,15 +3,15 @@
 import copy
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule
 
 from qfx.errors import require
+from qfx.ir.types import Anything
 
-Observed = Callable[[Any], None] | None
+Observed = Callable[[Anything], None] | None
 
 
 def fx_reference(

@@ -5,7 +5,6 @@ import functools
 import math
 import re
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from hypothesis import strategies as st
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 
 from qfx.errors import Error
 from qfx.ir.spec import Spec
+from qfx.ir.types import Anything, Handle
 from qfx.targets import Target, get_target
 from qfx.testing.draft import IMPORTS, Draft
 from qfx.testing.layers import LAYERS, Layer
@@ -40,7 +40,7 @@ class Case:
     source: str
 
     @functools.cached_property
-    def _scope(self) -> dict[str, Any]:
+    def _scope(self) -> dict[str, Anything]:
         scope = {"__name__": "case"}
         with torch.random.fork_rng(devices=[]):
             exec(self.source, scope)
@@ -57,7 +57,7 @@ class Case:
     def __repr__(self) -> str:
         return f'Case("""{self.source}""")'
 
-    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+    def _repr_pretty_(self, printer: Handle, cycle: bool) -> None:
         printer.text(repr(self))
 
 

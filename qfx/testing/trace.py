@@ -1,33 +1,20 @@
 """Running a graph node by node, and finding the first node at which two graphs part."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.fx import GraphModule, Interpreter, Node
+from torch.fx import GraphModule, Node
 
 from qfx.capturing.model import evaluating
 from qfx.data.batches import Call
 from qfx.ir.edit import value_of
 from qfx.ir.module import Module
+from qfx.ir.run import run
 from qfx.ir.tree import tensors_in
+from qfx.ir.types import Function, Runtime
 
-Edit = Callable[[Node, Any], Any]
-
-
-class _Recorder(Interpreter):
-    def __init__(self, graph: GraphModule, edit: Edit | None) -> None:
-        super().__init__(graph)
-        self.edit, self.extra_traceback = edit, False
-        self.values: dict[Node, Tensor] = {}
-
-    def run_node(self, node: Node) -> Any:
-        value = super().run_node(node)
-        value = self.edit(node, value) if self.edit else value
-        if isinstance(value, Tensor):  # A copy, as another's graph may go on to write in place.
-            self.values[node] = value.int_repr() if value.is_quantized else value.clone()
-        return value
+Edit = Callable[[Node, Runtime], object]
 
 
 def outputs_of(model: nn.Module, call: Call) -> list[Tensor]:
@@ -40,14 +27,21 @@ def trace(
     graph: GraphModule, call: Call, edit: Edit | None = None
 ) -> tuple[list[Tensor], dict[Node, Tensor]]:
     """A graph's outputs, and each node's result. `edit` may put another result in its place."""
-    call, recorder = call.map(torch.clone), _Recorder(graph, edit)
+    call, values = call.map(torch.clone), dict[Node, Tensor]()
+
+    def record(node: Node, args: Sequence[object], compute: Function) -> object:
+        value = edit(node, compute(*args)) if edit else compute(*args)
+        if isinstance(value, Tensor):  # A copy, as another's graph may go on to write in place.
+            values[node] = value.int_repr() if value.is_quantized else value.clone()
+        return value
+
+    inputs = [*call.args, *call.kwargs.values()]
+    if isinstance(graph, Module):
+        inputs = list(graph.signature.flatten(call.args, call.kwargs))
+    else:
+        inputs = list(graph.graph.process_inputs(*inputs))
     with evaluating(graph):
-        if isinstance(graph, Module):
-            inputs = graph.signature.flatten(call.args, call.kwargs)
-            result = recorder.run(*inputs, enable_io_processing=False)
-        else:
-            result = recorder.run(*call.args, *call.kwargs.values())
-    return tensors_in(result), recorder.values
+        return tensors_in(run(graph, inputs, record)), values
 
 
 def distance(a: Tensor, b: Tensor) -> float:

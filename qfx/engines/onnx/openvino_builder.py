@@ -8,7 +8,6 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import onnx
 import torch
@@ -18,6 +17,7 @@ from qfx.converters.network import is_static
 from qfx.engines.onnx.builder import redirect
 from qfx.engines.onnx.cpu_builder import CpuBuilder, can_saturate
 from qfx.ir.grid import Grid
+from qfx.ir.types import Runtime
 
 _ELEMENTWISE = {"Relu", "Clip", "Mul", "Div", "Add", "Sub"}
 # OpenVINO moves a DQ past these, so that a product after them takes the integers.
@@ -50,7 +50,7 @@ class OpenVinoBuilder(CpuBuilder):
         self._no_vectors, self._unfusable = set[str](), set[str]()
         self._joined, self._pads_points = set[str](), False
 
-    def node(self, op: str, *inputs: Value | str | None, **attributes: Any) -> str:
+    def node(self, op: str, *inputs: Value | str | None, **attributes: object) -> str:
         result = super().node(op, *inputs, **attributes)
         names = [x.handle if isinstance(x, Value) else x for x in inputs if x]
         if op == "DequantizeLinear" or (op in _TRANSPARENT and self._dequantized & {*names}):
@@ -94,7 +94,7 @@ class OpenVinoBuilder(CpuBuilder):
                 redirect(readers[node.output], node.output, self._barrier(node.output))
         return super().model()
 
-    def _skip_first(self, inputs: list[str], conv: dict[str, Any]) -> None:
+    def _skip_first(self, inputs: list[str], conv: dict[str, Runtime]) -> None:
         """It moves a lone pointwise conv's stride into the DQ, and then gets no int8 kernel."""
         stride = conv.get("strides", (1,))
         if max(stride) > 1 and max(conv["kernel_shape"]) == 1 and not any(conv["pads"]):
@@ -194,9 +194,11 @@ class OpenVinoBuilder(CpuBuilder):
         shape = (x.shape[0], x.shape[1] * times, *x.shape[2:])
         return Value(lambda: result, shape, x.dtype)
 
-    def conv_transpose(self, *args: Any) -> str:
+    def conv_transpose(
+        self, x: Value, weight: Value, bias: Value | None, window: Window, groups: int
+    ) -> str:
         """For some sizes it falls back on a float kernel, and then scales and adds separately."""
-        result = super().conv_transpose(*args)
+        result = super().conv_transpose(x, weight, bias, window, groups)
         self._scaled.add(result)
         self._unfusable.add(result)
         return result
