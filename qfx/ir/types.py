@@ -14,7 +14,7 @@ Handle: TypeAlias = Any  # type: ignore[explicit-any]
 Anything: TypeAlias = Any  # type: ignore[explicit-any]
 """A value of the user's that qfx only passes on or takes apart: a batch, or a model's result."""
 
-Op: TypeAlias = OpOverload  # type: ignore[explicit-any]
+Op: TypeAlias = OpOverload[..., Runtime]  # type: ignore[explicit-any]
 """An ATen op with its overload, such as `aten.add.Tensor`."""
 
 Function: TypeAlias = Callable[..., Runtime]  # type: ignore[explicit-any]
