@@ -2,30 +2,24 @@
 
 import dataclasses
 import functools
-import inspect
 import itertools
 from collections.abc import Callable, Collection, Sequence
-from types import CodeType
-from typing import Any
+from typing import Generic, TypeAlias, TypeVar
 
+import sympy
 import torch
 
-from qfx.errors import Error
+from qfx.converters.spelling import check_methods
 from qfx.ir.grid import Grid
-from qfx.ir.spelling import nearest
+from qfx.ir.types import Handle
 
-Size = Any
+Size: TypeAlias = int | sympy.Expr
 """An int, or a SymPy expression in the sizes of the graph's inputs."""
 
-
-_OPS = {
-    "unary": "abs neg exp log sqrt erf sin cos tanh sigmoid relu floor ceil round not",
-    "binary": "add sub mul div pow min max eq lt and or",
-    "reduce": "sum mean min max",
-    "activation": "gelu gelu_tanh silu hardswish hardsigmoid leaky_relu clip",
-}
-OPS = {primitive: frozenset(ops.split()) for primitive, ops in _OPS.items()}
-"""The names that each primitive with an `op` takes."""
+H = TypeVar("H")
+"""An engine's handle for a tensor."""
+N = TypeVar("N")
+"""An engine's finished network."""
 
 
 class Unsupported(Exception):
@@ -38,17 +32,17 @@ class Value:
 
     Attributes:
         constant: Its data, if that is known.
-        source: The integers and the grid that it was dequantized from, if it was.
+        source: For the result of a DQ, the quantized tensor and its quantization parameters.
     """
 
-    make: Callable[[], Any]
+    make: Callable[[], Handle]
     shape: tuple[Size, ...]
     dtype: torch.dtype
     constant: torch.Tensor | None = None
     source: tuple["Value", Grid] | None = None
 
     @functools.cached_property
-    def handle(self) -> Any:
+    def handle(self) -> Handle:
         """The engine's own object. Constants and DQs are built only if this is read."""
         return self.make()
 
@@ -68,7 +62,7 @@ class Window:
     dilation: tuple[int, ...]
 
     def counts(self, sizes: Sequence[Size]) -> list[Size]:
-        """In how many places it fits along axes of these sizes."""
+        """The output's sizes, for an input with these spatial sizes."""
         axes = zip(sizes, *dataclasses.astuple(self), strict=True)
         return [(n + a + b - d * (k - 1) - 1) // s + 1 for n, k, s, a, b, d in axes]
 
@@ -78,17 +72,12 @@ def output_names(inputs: Collection[str], count: int) -> list[str]:
     return list(itertools.islice(names, count))
 
 
-def _names_in(code: CodeType) -> set[str]:
-    inner = [_names_in(part) for part in code.co_consts if isinstance(part, CodeType)]
-    return set(code.co_names).union(*inner)
-
-
-class Builder:
+class Builder(Generic[H, N]):
     """Builds one engine's network from primitives. A subclass overrides those that it has.
 
-    Each primitive takes `Value`s and returns the engine's handle for its result. Axes are never
-    negative. Operands have one dtype and one rank, and only sizes of 1 broadcast. Where a size may
-    be a `Value`, that is an int64 tensor of shape (1,), and it occurs only with dynamic shapes.
+    Each primitive takes `Value`s and returns the engine's handle for its result, of type `H`. Axes
+    are never negative. Operands have one dtype and one rank, and only sizes of 1 broadcast. A size
+    that is a `Value` is an int64 tensor of shape (1,), and occurs only with dynamic shapes.
 
     Attributes:
         name: The engine's, for messages.
@@ -102,139 +91,138 @@ class Builder:
     precision: torch.dtype | None = None
     label = ""
 
-    def __init_subclass__(cls, **options: Any) -> None:
-        """Refuse a misspelt primitive: an uncalled method much like one that it lacks."""
+    def __init_subclass__(cls, **options: object) -> None:
         super().__init_subclass__(**options)
-        methods = {name: f for name, f in vars(cls).items() if inspect.isfunction(f)}
-        members = [f for base in cls.__mro__ for f in vars(base).values()]
-        codes = [f.__code__ for f in members if inspect.isfunction(f)]
-        called = {name for code in codes for name in _names_in(code)}
-        primitives = [name for name, f in vars(Builder).items() if inspect.isfunction(f)]
-        for name in methods.keys() - called - set(primitives):
-            if name[0] != "_" and (near := nearest(name, primitives)) and near not in methods:
-                raise Error(
-                    f"{cls.__name__}.{name} is not a primitive. Did you mean {near!r}? "
-                    "If it is a helper, start its name with an underscore."
-                )
+        check_methods(cls, Builder)
 
     def lacks(self, what: str) -> Unsupported:
+        """The exception to raise for something that this engine does not have."""
         return Unsupported(f"{self.name} has no {what}")
 
-    def input(self, name: str, shape: Sequence[Size], dtype: torch.dtype) -> Any:
+    def input(self, name: str, shape: Sequence[Size], dtype: torch.dtype) -> H:
+        """Declare the network's next input."""
         raise self.lacks("inputs")
 
-    def constant(self, tensor: torch.Tensor) -> Any:
-        """The tensor is on the CPU, and may not be contiguous."""
+    def constant(self, tensor: torch.Tensor) -> H:
+        """A constant tensor. The data is on the CPU, and may not be contiguous."""
         raise self.lacks("constants")
 
-    def finish(self, outputs: Sequence[Value]) -> Any:
+    def finish(self, outputs: Sequence[Value]) -> N:
         """Return the network. An output may be an input, a constant, or the same as another."""
         raise NotImplementedError
 
-    def quantize(self, x: Value, grid: Grid) -> Any:
-        """Round half to even, and saturate to the grid's dtype."""
+    def quantize(self, x: Value, grid: Grid) -> H:
+        """`x / scale + zero_point`, rounded half to even and saturated to `grid.dtype`."""
         raise self.lacks("quantize")
 
-    def dequantize(self, x: Value, grid: Grid, dtype: torch.dtype) -> Any:
+    def dequantize(self, x: Value, grid: Grid, dtype: torch.dtype) -> H:
+        """`(x - zero_point) * scale`, in the float `dtype`."""
         raise self.lacks("dequantize")
 
-    def round_dynamically(self, x: Value) -> Any:
+    def round_dynamically(self, x: Value) -> H:
         """Quantize to uint8 over the range of `x` itself, widened to hold zero, and dequantize."""
         raise self.lacks("dynamic quantization")
 
-    def cast(self, x: Value, dtype: torch.dtype) -> Any:
-        """Floats truncate towards zero. The dtype is never bool."""
+    def cast(self, x: Value, dtype: torch.dtype) -> H:
+        """Convert to a dtype that is never bool. Floats truncate towards zero."""
         raise self.lacks("cast")
 
-    def unary(self, op: str, x: Value) -> Any:
-        """abs, neg, exp, log, sqrt, erf, sin, cos, tanh, sigmoid, relu, floor, ceil, round, not."""
+    def unary(self, op: str, x: Value) -> H:
+        """Elementwise: abs neg exp log sqrt erf sin cos tanh sigmoid relu floor ceil round not."""
         raise self.lacks(op)
 
-    def binary(self, op: str, a: Value, b: Value) -> Any:
-        """add, sub, mul, div, pow, min, max, eq, lt, and, or.
+    def binary(self, op: str, a: Value, b: Value) -> H:
+        """Elementwise: add, sub, mul, div, pow, min, max, eq, lt, and, or.
 
         Only "and" and "or" get bools. Integers are divided only when they are not negative.
         """
         raise self.lacks(op)
 
-    def where(self, condition: Value, a: Value, b: Value) -> Any:
+    def where(self, condition: Value, a: Value, b: Value) -> H:
+        """Elementwise, `a` where the bool `condition` holds and `b` elsewhere."""
         raise self.lacks("where")
 
-    def reduce(self, op: str, x: Value, axes: Sequence[int]) -> Any:
-        """sum, mean, min or max. The axes stay, with size 1."""
+    def reduce(self, op: str, x: Value, axes: Sequence[int]) -> H:
+        """The sum, mean, min or max over `axes`, which stay, with size 1."""
         raise self.lacks(f"{op} reduction")
 
-    def softmax(self, x: Value, axis: int) -> Any:
+    def softmax(self, x: Value, axis: int) -> H:
+        """Softmax along one axis."""
         raise self.lacks("softmax")
 
-    def matmul(self, a: Value, b: Value) -> Any:
-        """The rank is 2 or more."""
+    def matmul(self, a: Value, b: Value) -> H:
+        """A batched matrix product. The rank is 2 or more."""
         raise self.lacks("matmul")
 
-    def conv(self, x: Value, weight: Value, bias: Value | None, window: Window, groups: int) -> Any:
-        """The weight is (out, in / groups, …), and the bias (out,)."""
+    def conv(self, x: Value, weight: Value, bias: Value | None, window: Window, groups: int) -> H:
+        """A convolution. The weight is (out, in / groups, …), and the bias (out,)."""
         raise self.lacks("convolution")
 
     def conv_transpose(
         self, x: Value, weight: Value, bias: Value | None, window: Window, groups: int
-    ) -> Any:
-        """The weight is (in, out / groups, …). The window's padding is cut from the result."""
+    ) -> H:
+        """A transposed convolution, by an (in, out / groups, …) weight. Padding crops it."""
         raise self.lacks("transposed convolution")
 
-    def max_pool(self, x: Value, window: Window) -> Any:
-        """Padding never wins."""
+    def max_pool(self, x: Value, window: Window) -> H:
+        """Max pooling, in which padding counts as -inf."""
         raise self.lacks("max pooling")
 
-    def avg_pool(self, x: Value, window: Window, count_padding: bool) -> Any:
+    def avg_pool(self, x: Value, window: Window, count_padding: bool) -> H:
+        """Average pooling. With `count_padding`, padding counts as zeros in the mean."""
         raise self.lacks("average pooling")
 
-    def reshape(self, x: Value, shape: Sequence[int | Value]) -> Any:
+    def reshape(self, x: Value, shape: Sequence[int | Value]) -> H:
+        """The same elements in row-major order, in another shape."""
         raise self.lacks("reshape")
 
-    def transpose(self, x: Value, order: Sequence[int]) -> Any:
+    def transpose(self, x: Value, order: Sequence[int]) -> H:
+        """Permute the axes: the result's axis `i` is the input's `order[i]`."""
         raise self.lacks("transpose")
 
-    def expand(self, x: Value, shape: Sequence[int | Value]) -> Any:
+    def expand(self, x: Value, shape: Sequence[int | Value]) -> H:
+        """Broadcast the axes of size 1 to a shape of the same rank."""
         raise self.lacks("expand")
 
-    def slice(self, x: Value, axis: int, start: int | Value, length: int | Value, step: int) -> Any:
-        """Take `length` elements, all within bounds. The step is positive."""
+    def slice(self, x: Value, axis: int, start: int | Value, length: int | Value, step: int) -> H:
+        """Take `length` elements along an axis, all within bounds. The step is positive."""
         raise self.lacks("slice")
 
-    def concat(self, xs: Sequence[Value], axis: int) -> Any:
+    def concat(self, xs: Sequence[Value], axis: int) -> H:
+        """Join tensors along an existing axis."""
         raise self.lacks("concat")
 
-    def gather(self, x: Value, indices: Value, axis: int) -> Any:
-        """The int64 indices are not negative, and their axes take the place of `axis`."""
+    def gather(self, x: Value, indices: Value, axis: int) -> H:
+        """Index one axis with non-negative int64 indices, whose axes take its place."""
         raise self.lacks("gather")
 
-    def pad(self, x: Value, before: Sequence[int], after: Sequence[int], value: float) -> Any:
-        """One amount for every axis, none negative."""
+    def pad(self, x: Value, before: Sequence[int], after: Sequence[int], value: float) -> H:
+        """Pad with a constant. `before` and `after` have a non-negative amount for every axis."""
         raise self.lacks("pad")
 
-    def size(self, x: Value, axis: int) -> Any:
-        """An int64 tensor of shape (1,)."""
+    def size(self, x: Value, axis: int) -> H:
+        """The size of an axis at run time, as an int64 tensor of shape (1,)."""
         raise self.lacks("dynamic shapes")
 
-    def arange(self, length: Value) -> Any:
-        """0, 1, 2, … in int64."""
+    def arange(self, length: Value) -> H:
+        """0, 1, 2, … in int64, for a length that is known only at run time."""
         raise self.lacks("dynamic ranges")
 
     # The converters can write each of these with the primitives above. A builder overrides those
     # that its engine runs better as one op, and raises Unsupported for the cases that it does not.
 
-    def activation(self, op: str, x: Value, *parameters: float) -> Any:
+    def activation(self, op: str, x: Value, *parameters: float) -> H:
         """gelu, gelu_tanh, silu, hardswish, hardsigmoid, leaky_relu(slope), clip(low, high)."""
         raise self.lacks(op)
 
-    def linear(self, x: Value, weight: Value, bias: Value | None) -> Any:
-        """The weight is (in, out), and `x` has rank 2 or more."""
+    def linear(self, x: Value, weight: Value, bias: Value | None) -> H:
+        """`x @ weight + bias`. The weight is (in, out), and `x` has rank 2 or more."""
         raise self.lacks("linear")
 
-    def layer_norm(self, x: Value, weight: Value, bias: Value, eps: float) -> Any:
-        """Over the last axes, as many as the weight has."""
+    def layer_norm(self, x: Value, weight: Value, bias: Value, eps: float) -> H:
+        """Layer normalization over the last axes, as many as the weight has."""
         raise self.lacks("layer norm")
 
-    def resize(self, x: Value, shape: Sequence[int | Value], mode: str, align_corners: bool) -> Any:
-        """ "nearest" reads `floor(i × in / out)`; "linear" is as in PyTorch."""
+    def resize(self, x: Value, shape: Sequence[int | Value], mode: str, align_corners: bool) -> H:
+        """Interpolate. "nearest" reads `floor(i × in / out)`, and "linear" is as in PyTorch."""
         raise self.lacks("resize")

@@ -3,20 +3,26 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeAlias, TypeVarTuple
 
 import sympy
 import torch
+from torch import Tensor
 
 from qfx.converters.builder import Builder, Size, Unsupported, Value
+from qfx.converters.spelling import check_op
 from qfx.ir.grid import Grid
+
+Operand: TypeAlias = Value | float | sympy.Expr
+"""A tensor, a number, or a size that is known only at run time."""
+_A = TypeVarTuple("_A")
 
 _SIZE_OPS = {"Add": "add", "Mul": "mul", "Max": "max", "Min": "min"}
 _SIZE_OPS |= {"FloorDiv": "div", "CleanDiv": "div"}
 
 
-def is_static(*sizes: Size) -> bool:
+def is_static(*sizes: object) -> bool:
     return all(isinstance(size, int) for size in sizes)
 
 
@@ -30,10 +36,6 @@ def broadcast_shape(*shapes: Sequence[Size]) -> tuple[Size, ...]:
     return tuple(next((size for size in column if size != 1), 1) for column in columns)
 
 
-def same_grid(a: Grid, b: Grid) -> bool:
-    return a.axis is None and b.axis is None and a.arguments() == b.arguments()
-
-
 class Network:
     """The network that a builder is building.
 
@@ -45,8 +47,8 @@ class Network:
         self.builder = builder
         self.shape: tuple[Size, ...] = ()
         self.dtype = torch.float32
-        self._symbols: dict[Any, tuple[Value, int]] = {}
-        self._sizes: dict[Any, Value] = {}
+        self._symbols: dict[sympy.Symbol, tuple[Value, int]] = {}
+        self._sizes: dict[Size, Value] = {}
 
     def compute_type(self, dtype: torch.dtype) -> torch.dtype:
         """The dtype in which the engine holds a tensor that has `dtype` in the graph."""
@@ -58,20 +60,21 @@ class Network:
         """The dtype in which such a tensor enters or leaves the engine."""
         if dtype.is_complex or (dtype == torch.float64 and dtype not in self.builder.floats):
             raise Unsupported(f"{self.builder.name} does not compute in {dtype}")
-        return (
-            torch.float32 if dtype.is_floating_point and dtype not in self.builder.floats else dtype
-        )
+        widened = dtype.is_floating_point and dtype not in self.builder.floats
+        return torch.float32 if widened else dtype
 
     def emit(
-        self, primitive: Callable[..., Any], shape: Sequence[Size], x: Value, *args: Any
+        self, primitive: Callable[[Value, *_A], object], shape: Sequence[Size], x: Value, *args: *_A
     ) -> Value:
         """Call a primitive whose result has this shape, and the dtype of its first operand."""
         return _built(primitive(x, *args), shape, x.dtype)
 
     def fused(
-        self, primitive: Callable[..., Any], shape: Sequence[Size], *args: Any
+        self, primitive: Callable[[*_A], object], shape: Sequence[Size], *args: *_A
     ) -> Value | None:
-        """The same for a primitive that a builder may leave to the converter."""
+        """Like `emit`, for an optional primitive. None if the builder does not have it."""
+        if primitive == self.builder.activation:
+            check_op(self.builder, "activation", str(next(iter(args))))
         try:
             handle = primitive(*args)
         except Unsupported:
@@ -93,11 +96,11 @@ class Network:
     def knows(self, size: Size) -> bool:
         return not isinstance(size, sympy.Basic) or size.free_symbols <= self._symbols.keys()
 
-    def constant(self, tensor: torch.Tensor) -> Value:
+    def constant(self, tensor: Tensor) -> Value:
         tensor = tensor.detach().cpu()
         dtype = self.compute_type(tensor.dtype)
 
-        def make() -> Any:
+        def make() -> object:
             if dtype == tensor.dtype:
                 return self.builder.constant(tensor)
             # A mask's lowest float32 must not turn into infinity in a narrower type.
@@ -108,7 +111,7 @@ class Network:
 
         return Value(make, tuple(tensor.shape), dtype, tensor)
 
-    def value(self, x: Any, dtype: torch.dtype) -> Value:
+    def value(self, x: Operand, dtype: torch.dtype) -> Value:
         """A value, number or size as a value of this dtype."""
         if isinstance(x, sympy.Basic):
             x = self.reshape(self._size(x), ())
@@ -119,27 +122,24 @@ class Network:
     def sizes(self, sizes: Sequence[Size]) -> list[int | Value]:
         return [size if is_static(size) else self._size(size) for size in map(simplest, sizes)]
 
-    def _size(self, size: Any) -> Value:
+    def _size(self, size: Size) -> Value:
         if size not in self._sizes:
             self._sizes[size] = self._compute_size(sympy.sympify(size))
         return self._sizes[size]
 
-    def _compute_size(self, size: Any) -> Value:
+    def _compute_size(self, size: sympy.Expr) -> Value:
         if size.is_Integer:
             return self.constant(torch.tensor([int(size)]))
         if size in self._symbols:
             return _built(self.builder.size(*self._symbols[size]), (1,), torch.int64)
         name = type(size).__name__
         if name in _SIZE_OPS:
-            return functools.reduce(
-                functools.partial(self.binary, _SIZE_OPS[name]), map(self._size, size.args)
-            )
+            return combine(self, _SIZE_OPS[name], map(self._size, size.args))
         if name in ("Mod", "PythonMod"):
             a, b = map(self._size, size.args)
             return self.binary("sub", a, self.binary("mul", self.binary("div", a, b), b))
         if name in ("Pow", "PowByNatural") and size.args[1].is_Integer and size.args[1] > 0:
-            factors = [self._size(size.args[0])] * int(size.args[1])
-            return functools.reduce(functools.partial(self.binary, "mul"), factors)
+            return combine(self, "mul", [self._size(size.args[0])] * int(size.args[1]))
         raise Unsupported(f"it needs the size {size}, which is not integer arithmetic")
 
     def cast(self, x: Value, dtype: torch.dtype) -> Value:
@@ -157,21 +157,22 @@ class Network:
 
     def dequantize(self, x: Value, grid: Grid, dtype: torch.dtype) -> Value:
         dtype = self.compute_type(dtype)
-        return Value(
-            lambda: self.builder.dequantize(x, grid, dtype), x.shape, dtype, None, (x, grid)
-        )
+        make = functools.partial(self.builder.dequantize, x, grid, dtype)
+        return Value(make, x.shape, dtype, source=(x, grid))
 
     def unary(self, op: str, x: Value) -> Value:
+        check_op(self.builder, "unary", op)
         return _built(self.builder.unary(op, x), x.shape, x.dtype)
 
-    def binary(self, op: str, a: Any, b: Any) -> Value:
+    def binary(self, op: str, a: Operand, b: Operand) -> Value:
         """One operand may be a number, which takes the other's dtype."""
-        dtype = (a if isinstance(a, Value) else b).dtype
+        check_op(self.builder, "binary", op)
+        dtype = next(x.dtype for x in (a, b) if isinstance(x, Value))
         a, b = self._aligned(self.value(a, dtype), self.value(b, dtype))
         result = torch.bool if op in ("eq", "lt") else dtype
         return _built(self.builder.binary(op, a, b), broadcast_shape(a.shape, b.shape), result)
 
-    def where(self, condition: Value, a: Any, b: Any) -> Value:
+    def where(self, condition: Value, a: Operand, b: Operand) -> Value:
         dtype = next((x.dtype for x in (a, b) if isinstance(x, Value)), self.dtype)
         operands = self._aligned(condition, self.value(a, dtype), self.value(b, dtype))
         shape = broadcast_shape(*(x.shape for x in operands))
@@ -187,6 +188,7 @@ class Network:
         return [self.reshape(x, (1,) * (rank - x.rank) + x.shape) for x in xs]
 
     def reduce(self, op: str, x: Value, axes: Sequence[int]) -> Value:
+        check_op(self.builder, "reduce", op)
         if x.rank == 0:
             return x
         axes = sorted(axis % x.rank for axis in axes)
@@ -221,7 +223,7 @@ class Network:
         return self.transpose(x, order)
 
     def _moved(
-        self, x: Value, move: Callable[[Any], Any], new_axis: Callable[[int], int | None]
+        self, x: Value, move: Callable[[Tensor], Tensor], new_axis: Callable[[int], int | None]
     ) -> Value | None:
         """Rearrange a constant now, also behind a DQ, so that the DQ stays next to its user."""
         if x.constant is not None:
@@ -248,7 +250,8 @@ class Network:
         shape = (*x.shape[:axis], length, *x.shape[axis + 1 :])
         if length == 0:
             raise Unsupported("it makes an empty tensor")
-        return self.emit(self.builder.slice, shape, x, axis, *self.sizes([start, length]), step)
+        first, count = self.sizes([start, length])
+        return self.emit(self.builder.slice, shape, x, axis, first, count, step)
 
     def concat(self, xs: Sequence[Value], axis: int) -> Value:
         if len(xs) == 1:
@@ -257,9 +260,9 @@ class Network:
         shape[axis] = sum(x.shape[axis] for x in xs)
         return _built(self.builder.concat(xs, axis), shape, xs[0].dtype)
 
-    def gather(self, x: Value, indices: Value | torch.Tensor, axis: int) -> Value:
+    def gather(self, x: Value, indices: Value | Tensor, axis: int) -> Value:
         axis = axis % x.rank
-        indices = self.constant(indices) if isinstance(indices, torch.Tensor) else indices
+        indices = self.constant(indices) if isinstance(indices, Tensor) else indices
         shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
         return self.emit(self.builder.gather, shape, x, self.cast(indices, torch.int64), axis)
 
@@ -277,5 +280,10 @@ class Network:
         return _built(self.builder.arange(self._size(length)), (length,), torch.int64)
 
 
-def _built(handle: Any, shape: Sequence[Size], dtype: torch.dtype) -> Value:
+def combine(net: Network, op: str, xs: Iterable[Value]) -> Value:
+    """A binary op over any number of operands, from left to right."""
+    return functools.reduce(functools.partial(net.binary, op), xs)
+
+
+def _built(handle: object, shape: Sequence[Size], dtype: torch.dtype) -> Value:
     return Value(lambda: handle, tuple(map(simplest, shape)), dtype)

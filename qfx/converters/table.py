@@ -1,30 +1,31 @@
 """The table of converters, and the walk that applies it to a graph."""
 
+import contextlib
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeAlias, TypeVar
 
-import sympy
 import torch
+from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
-from torch.fx.node import map_arg
+from torch.fx.node import Argument, map_arg
 
-from qfx.converters import varying_groups
-from qfx.converters.builder import OPS, Builder, Size, Unsupported, Value
+from qfx.converters.builder import Builder, H, N, Size, Unsupported, Value
 from qfx.converters.network import Network, is_static, simplest
 from qfx.errors import Error
 from qfx.ir import qdq
-from qfx.ir.edit import arguments, constant_of, is_pure, schema_of, value_of
+from qfx.ir.edit import arguments, constant_of, is_pure, literal, results_of, schema_of, value_of
 from qfx.ir.origin import describe
-from qfx.ir.roles import role_of
 from qfx.ir.spelling import nearest, suggestion
+from qfx.ir.types import Function, Runtime
 
-Converter = TypeVar("Converter", bound=Callable[..., Any])
-CONVERTERS: dict[Any, Callable[..., Any]] = {}
+Converter = TypeVar("Converter", bound=Function)
+CONVERTERS: dict[object, Function] = {}
+_Result: TypeAlias = Value | list[Value] | Size | float
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
-def converter(*ops: Any) -> Callable[[Converter], Converter]:
+def converter(*ops: str | OpOverload) -> Callable[[Converter], Converter]:
     """Register a converter for op overloads, or for ATen's by name: "relu add.Tensor".
 
     It is called with the `Network`, then all of the op's arguments in the schema's order, with
@@ -40,7 +41,7 @@ def converter(*ops: Any) -> Callable[[Converter], Converter]:
     return register
 
 
-def _aten(name: str) -> Any:
+def _aten(name: str) -> OpOverload:
     base, _, overload = name.partition(".")
     if (op := getattr(torch.ops.aten, base, None)) is None:
         names = [n[6:].partition(".")[0] for n in torch._C._dispatch_get_all_op_names()]
@@ -51,7 +52,7 @@ def _aten(name: str) -> Any:
     return getattr(op, overload)
 
 
-def size_of(size: Any) -> Size:
+def size_of(size: Runtime) -> Size:
     return size if isinstance(size, int | float) else simplest(size.node.expr)
 
 
@@ -63,115 +64,65 @@ def is_number(node: Node) -> bool:
     return isinstance(value_of(node), _NUMBERS)
 
 
-def build(graph: GraphModule, builder: Builder) -> Any:
+def build(graph: GraphModule, builder: Builder[H, N]) -> N:
     """Convert a whole graph, and return what the builder makes of it."""
-    walk = _Walk(builder)
-    results: Any = graph.graph.output_node().args[0]
-    outputs = []
-    try:
+    walk, outputs = _Walk(builder), []
+    with _naming_the_node(builder):
         for node in graph.graph.nodes:
             if node.op != "output":
                 walk.values[node] = walk.convert(node)
-        for node in results:
+        for node in results_of(graph):
             builder.label = describe(node)
-            if not isinstance(walk.values[node], Value):
+            if not isinstance(value := walk.values[node], Value):
                 raise Unsupported("the graph returns it, and it is not a tensor")
-            outputs.append(walk.net.output(walk.values[node], value_of(node).dtype))
+            outputs.append(walk.net.output(value, value_of(node).dtype))
         return builder.finish(outputs)
+
+
+def dry_run(graph: GraphModule, builder: Builder[H, N]) -> tuple[dict[Node, str], set[Node]]:
+    """The nodes that cannot be converted, each with the reason, and the nodes that are constant."""
+    walk, reasons = _Walk(builder), {}
+    with _naming_the_node(builder):
+        for node in graph.graph.nodes:
+            try:
+                if node.op != "output":
+                    walk.values[node] = walk.convert(node)
+            except Unsupported as reason:
+                walk.stand_in(node)
+                if node.op not in ("placeholder", "get_attr"):
+                    reasons[node] = str(reason)
+    return reasons, {node for node, value in walk.values.items() if _data(value) is not None}
+
+
+@contextlib.contextmanager
+def _naming_the_node(builder: Builder[H, N]) -> Iterator[None]:
+    try:
+        yield
     except (Unsupported, Error) as error:
         raise Error(f"{builder.name} cannot take {builder.label}: {error}") from error
 
 
-def dry_run(graph: GraphModule, builder: Builder) -> tuple[dict[Node, str], set[Node]]:
-    """Why each node that cannot be converted cannot be, and the nodes that are constants."""
-    walk, reasons = _Walk(builder), {}
-    for node in graph.graph.nodes:
-        try:
-            if node.op != "output":
-                walk.values[node] = walk.convert(node)
-        except Unsupported as reason:
-            walk.stand_in(node)
-            if node.op not in ("placeholder", "get_attr"):
-                reasons[node] = str(reason)
-        except Error as error:
-            raise Error(f"{builder.name} cannot take {builder.label}: {error}") from error
-    return reasons, {node for node, value in walk.values.items() if _data(value) is not None}
-
-
-def _data(value: Any) -> Any:
-    """The tensor or tensors that a value is known to hold."""
+def _data(value: _Result) -> Runtime:
+    """The tensor or tensors that a value is known to hold, or None."""
     if isinstance(value, list):
-        parts = [_data(part) for part in value]
+        parts = [part.constant for part in value]
         return None if any(part is None for part in parts) else parts
     return value.constant if isinstance(value, Value) else None
 
 
-class _Checked(Network):
-    """Refuses a converter's misspelt op, which a builder would take for one that it lacks."""
-
-    def unary(self, op: str, x: Value) -> Value:
-        return self._spelt("unary", op, super().unary, op, x)
-
-    def binary(self, op: str, a: Any, b: Any) -> Value:
-        return self._spelt("binary", op, super().binary, op, a, b)
-
-    def reduce(self, op: str, x: Value, axes: Sequence[int]) -> Value:
-        return self._spelt("reduce", op, super().reduce, op, x, axes)
-
-    def fused(
-        self, primitive: Callable[..., Any], shape: Sequence[Size], *args: Any
-    ) -> Value | None:
-        result = super().fused(primitive, shape, *args)
-        lacking = result is None and primitive == self.builder.activation
-        if lacking and nearest(args[0], OPS["activation"]) not in (None, args[0]):
-            raise _unknown("activation", args[0])
-        return result
-
-    def _spelt(self, primitive: str, op: str, call: Callable[..., Value], *args: Any) -> Value:
-        if op in OPS[primitive]:
-            return call(*args)
-        # Our ONNX builders pass any name on, so ONNX itself must know it.
-        ours = getattr(self.builder, primitive).__module__.startswith("qfx.")
-        if ours and not _in_onnx(f"Reduce{op.capitalize()}" if primitive == "reduce" else op):
-            raise _unknown(primitive, op)
-        try:
-            return call(*args)
-        except (Unsupported, LookupError, AttributeError) as error:
-            if isinstance(error, Unsupported) and not nearest(op, OPS[primitive]):
-                raise  # It may be another builder's own.
-            raise _unknown(primitive, op) from error
-
-
-def _in_onnx(op: str) -> bool:
-    from onnx import defs
-
-    return defs.has(op[:1].upper() + op[1:])
-
-
-def _unknown(primitive: str, op: str) -> Error:
-    return Error(f"`{primitive}` has no op {op!r}. {suggestion(op, OPS[primitive])}")
-
-
-def _converter_of(node: Node) -> Callable[..., Any]:
-    role = role_of(node)
-    if role in ("conv", "conv_transpose") and isinstance(arguments(node).get("groups"), Node):
-        return varying_groups.conv if role == "conv" else varying_groups.conv_transpose
-    return CONVERTERS[node.target]
-
-
 class _Walk:
+    """Converts nodes in order, and keeps their results."""
+
     def __init__(self, builder: Builder) -> None:
-        self.net = _Checked(builder)
-        self.values: dict[Node, Any] = {}
+        self.net = Network(builder)
+        self.values: dict[Node, Runtime] = {}  # In the place of each tensor is a `Value`.
 
     def stand_in(self, node: Node) -> None:
         """Let the nodes after one that stays in PyTorch take its result as an input."""
         example = value_of(node)
-        try:
+        with contextlib.suppress(Unsupported):  # Then its users stay in PyTorch too.
             if isinstance(example, torch.Tensor) and self._sizes_known(example):
                 self.values[node] = self._input(node)
-        except Unsupported:
-            pass  # Then its users stay in PyTorch too.
 
     def _sizes_known(self, example: torch.Tensor) -> bool:
         return all(map(self.net.knows, shape_of(example)))
@@ -182,7 +133,7 @@ class _Walk:
             raise Unsupported("it is not a tensor with elements")
         return self.net.input(node.name, shape_of(example), example.dtype)
 
-    def convert(self, node: Node) -> Any:
+    def convert(self, node: Node) -> _Result:
         net, example = self.net, value_of(node)
         net.builder.label = describe(node)
         if (tensor := constant_of(node)) is not None:
@@ -198,13 +149,13 @@ class _Walk:
         if missing := [x for x in node.all_input_nodes if x not in self.values]:
             raise Unsupported(f"it reads {describe(missing[0])}, which the engine cannot be given")
         if node.target is operator.getitem:
-            return self.values[node.args[0]][node.args[1]]  # type: ignore[index]
+            return operator.getitem(*self._converted(node.args))
         if (folded := self._fold(node)) is not None:
             return folded
         if node.target not in CONVERTERS:
             raise Unsupported(f"qfx has no converter for {node.target}")
-        if node.target is qdq.CHOOSE:  # Its results are no tensors of the engine's.
-            return CONVERTERS[node.target](net, *map_arg(list(node.args), self.values.__getitem__))
+        if node.target is qdq.CHOOSE:  # Its results never become tensors in the engine.
+            return CONVERTERS[node.target](net, *self._converted(node.args))
         first = example if isinstance(example, torch.Tensor) else example[0]
         if not self._sizes_known(first):
             raise Unsupported("the shape of its result depends on the data")
@@ -213,7 +164,7 @@ class _Walk:
         net.shape, net.dtype = shape_of(first), net.compute_type(first.dtype)
         given = arguments(node).values() if schema_of(node) else node.args
         try:
-            result = _converter_of(node)(net, *map_arg(list(given), self.values.__getitem__))
+            result = CONVERTERS[node.target](net, *self._converted(given))
         except AttributeError as error:
             if error.obj is not net and error.obj is not net.builder:
                 raise
@@ -221,12 +172,15 @@ class _Walk:
             raise Error(f"There is no primitive {error.name!r}. {hint}") from error
         if isinstance(result, Value):
             return self._checked(result, example)
-        if any(user.args[1] >= len(result) for user in node.users):  # type: ignore[operator]
+        if any(literal(user, 1) >= len(result) for user in node.users):
             raise Unsupported("only its first result can be converted")
         return [self._checked(*pair) for pair in zip(result, example, strict=False)]
 
+    def _converted(self, args: Iterable[Argument]) -> list[Runtime]:
+        return map_arg(list(args), self.values.__getitem__)
+
     def _checked(self, value: Value, example: torch.Tensor) -> Value:
-        """The graph's own expressions for the sizes are the simplest, so go on with those."""
+        """Check a converter's shape, and adopt the graph's size expressions, which are simpler."""
         shape = shape_of(example)
         pairs = zip(value.shape, shape, strict=False)
         if value.rank != len(shape) or any(is_static(a, b) and a != b for a, b in pairs):
@@ -234,17 +188,15 @@ class _Walk:
         value = self.net.cast(value, example.dtype)
         return value if value.shape == shape else Value(lambda: value.handle, shape, value.dtype)
 
-    def _fold(self, node: Node) -> Any:
-        known = {}
-        for x in node.all_input_nodes:
-            value = self.values[x]
-            known[x] = value if isinstance(value, int | float) else _data(value)
-            if known[x] is None or isinstance(value, sympy.Basic):
-                return None
-        if qdq.is_dequantize(node):
+    def _fold(self, node: Node) -> Value | list[Value] | None:
+        """Constant folding. A DQ is not folded, or the engine would get float weights."""
+        inputs = {x: self.values[x] for x in node.all_input_nodes}
+        known = {x: v if isinstance(v, int | float) else _data(v) for x, v in inputs.items()}
+        if qdq.is_dequantize(node) or any(value is None for value in known.values()):
             return None
+        assert callable(node.target)
         kwargs = {**node.kwargs, **({"device": "cpu"} if "device" in node.kwargs else {})}
-        result = node.target(*map_arg(node.args, known.get), **map_arg(kwargs, known.get))  # type: ignore[operator]
+        result = node.target(*map_arg(node.args, known.get), **map_arg(kwargs, known.get))
         if isinstance(result, torch.Tensor):
             return self.net.constant(result)
         return [self.net.constant(part) for part in result]

@@ -1,26 +1,24 @@
 """Activations. Each is the builder's own if it has one, and its formula otherwise."""
 
 import math
-from typing import Any
 
 from qfx.converters.builder import Value
-from qfx.converters.network import Network
+from qfx.converters.network import Network, Operand
 from qfx.converters.table import converter
 
 
-def _own(net: Network, op: str, x: Value, *parameters: float) -> Value | None:
+def _native(net: Network, op: str, x: Value, *parameters: float) -> Value | None:
     return net.fused(net.builder.activation, x.shape, op, x, *parameters)
 
 
 @converter("hardtanh clamp clamp.Tensor clip clip.Tensor")
-def clamp(net: Network, x: Value, low: Any, high: Any) -> Value:
+def clamp(net: Network, x: Value, low: Operand | None, high: Operand | None) -> Value:
     return clip(net, net.cast(x, net.dtype), low, high)
 
 
-def clip(net: Network, x: Value, low: Any, high: Any) -> Value:
-    numbers = isinstance(low, int | float) and isinstance(high, int | float)
-    if numbers and low <= high and x.dtype.is_floating_point:
-        own = _own(net, "clip", x, float(low), float(high))
+def clip(net: Network, x: Value, low: Operand | None, high: Operand | None) -> Value:
+    if isinstance(low, int | float) and isinstance(high, int | float) and low <= high:
+        own = x.dtype.is_floating_point and _native(net, "clip", x, float(low), float(high))
         if own:
             return own
     x = x if low is None else net.binary("max", x, low)
@@ -28,53 +26,52 @@ def clip(net: Network, x: Value, low: Any, high: Any) -> Value:
 
 
 @converter("clamp_min")
-def clamp_min(net: Network, x: Value, low: Any) -> Value:
+def clamp_min(net: Network, x: Value, low: Operand) -> Value:
     return clamp(net, x, low, None)
 
 
 @converter("clamp_max")
-def clamp_max(net: Network, x: Value, high: Any) -> Value:
+def clamp_max(net: Network, x: Value, high: Operand) -> Value:
     return clamp(net, x, None, high)
 
 
 @converter("hardsigmoid")
 def hardsigmoid(net: Network, x: Value) -> Value:
-    return _own(net, "hardsigmoid", x) or clip(
+    return _native(net, "hardsigmoid", x) or clip(
         net, net.binary("add", net.binary("div", x, 6), 0.5), 0, 1
     )
 
 
 @converter("hardswish")
 def hardswish(net: Network, x: Value) -> Value:
-    return _own(net, "hardswish", x) or net.binary("mul", x, hardsigmoid(net, x))
+    return _native(net, "hardswish", x) or net.binary("mul", x, hardsigmoid(net, x))
 
 
 @converter("silu")
 def silu(net: Network, x: Value) -> Value:
-    return _own(net, "silu", x) or net.binary("mul", x, net.unary("sigmoid", x))
+    return _native(net, "silu", x) or net.binary("mul", x, net.unary("sigmoid", x))
 
 
 @converter("gelu")
 def gelu(net: Network, x: Value, approximate: str) -> Value:
-    if own := _own(net, "gelu_tanh" if approximate == "tanh" else "gelu", x):
+    if own := _native(net, "gelu_tanh" if approximate == "tanh" else "gelu", x):
         return own
     if approximate == "tanh":
         curve = net.binary("add", net.binary("mul", net.binary("mul", x, x), 0.044715), 1)
-        gate = net.unary(
-            "tanh", net.binary("mul", net.binary("mul", x, math.sqrt(2 / math.pi)), curve)
-        )
+        slope = net.binary("mul", x, math.sqrt(2 / math.pi))
+        gate = net.unary("tanh", net.binary("mul", slope, curve))
     else:
         gate = net.unary("erf", net.binary("mul", x, math.sqrt(0.5)))
     return net.binary("mul", net.binary("mul", x, 0.5), net.binary("add", gate, 1))
 
 
-def _leak(net: Network, x: Value, slope: Any) -> Value:
+def _leak(net: Network, x: Value, slope: Operand) -> Value:
     return net.where(net.binary("lt", x, 0), net.binary("mul", x, slope), x)
 
 
 @converter("leaky_relu")
 def leaky_relu(net: Network, x: Value, slope: float) -> Value:
-    return _own(net, "leaky_relu", x, float(slope)) or _leak(net, x, slope)
+    return _native(net, "leaky_relu", x, float(slope)) or _leak(net, x, slope)
 
 
 @converter("prelu")
@@ -115,13 +112,13 @@ def glu(net: Network, x: Value, axis: int) -> Value:
 
 
 @converter("softmax.int _softmax")
-def softmax(net: Network, x: Value, axis: int, *_: Any) -> Value:
+def softmax(net: Network, x: Value, axis: int, *_: object) -> Value:
     x = net.reshape(net.cast(x, net.dtype), x.shape or (1,))
     return net.reshape(net.emit(net.builder.softmax, x.shape, x, axis % x.rank), net.shape)
 
 
 @converter("log_softmax.int _log_softmax")
-def log_softmax(net: Network, x: Value, axis: int, *_: Any) -> Value:
+def log_softmax(net: Network, x: Value, axis: int, *_: object) -> Value:
     x = net.cast(x, net.dtype)
     x = net.binary("sub", x, net.reduce("max", x, [axis]))
     return net.binary("sub", x, net.unary("log", net.reduce("sum", net.unary("exp", x), [axis])))

@@ -1,11 +1,12 @@
 """Convolutions."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from qfx.converters.builder import Unsupported, Value, Window
-from qfx.converters.network import Network
+from qfx.converters.network import Network, is_static
+from qfx.converters.ops import varying_groups
 from qfx.converters.table import converter
+from qfx.ir.types import Runtime
 
 
 def per_axis(amounts: Sequence[int] | int, rank: int) -> tuple[int, ...]:
@@ -21,7 +22,7 @@ def batched(net: Network, x: Value, rank: int) -> Value:
 
 
 def overflows(x: Value, weight: Value, bias: Value | None) -> bool:
-    """Whether a bias may not fit int32, in which some engines keep it, on the products' grid."""
+    """Whether a bias may overflow int32 at the accumulator's scale, as some engines store it."""
     if bias is None or bias.constant is None or x.source is None or weight.source is None:
         return False
     scale = x.source[1].scale.min().double() * weight.source[1].scale.double()
@@ -36,29 +37,34 @@ def add_apart(net: Network, x: Value, bias: Value, trailing: int = 0) -> Value:
 
 
 @converter("conv1d conv2d conv3d")
-def conv(net: Network, x: Value, weight: Value, bias: Value | None, *options: Any) -> Value:
-    rank = weight.rank - 2
-    if bias and overflows(x, weight, bias):
-        return add_apart(net, conv(net, x, weight, None, *options), bias, rank)
+def conv(net: Network, x: Value, weight: Value, bias: Value | None, *options: Runtime) -> Value:
+    rank, groups = weight.rank - 2, options[3]
     stride, padding, dilation = (per_axis(option, rank) for option in options[:3])
     window = Window(weight.shape[2:], stride, padding, padding, dilation)
+    if not is_static(groups):
+        return varying_groups.conv(net, batched(net, x, rank), weight, bias, window, groups)
+    if bias and overflows(x, weight, bias):
+        return add_apart(net, conv(net, x, weight, None, *options), bias, rank)
     x = batched(net, x, rank)
     shape = (x.shape[0], *net.shape[-rank - 1 :])
-    result = net.emit(net.builder.conv, shape, x, weight, bias, window, options[3])
+    result = net.emit(net.builder.conv, shape, x, weight, bias, window, groups)
     return net.reshape(result, net.shape)
 
 
 @converter("conv_transpose1d conv_transpose2d.input conv_transpose3d.input")
 def conv_transpose(
-    net: Network, x: Value, weight: Value, bias: Value | None, *options: Any
+    net: Network, x: Value, weight: Value, bias: Value | None, *options: Runtime
 ) -> Value:
     rank, groups = weight.rank - 2, options[3]
-    if bias and overflows(x, weight, bias):
-        return add_apart(net, conv_transpose(net, x, weight, None, *options), bias, rank)
     stride, padding, extra, dilation = (per_axis(options[i], rank) for i in (0, 1, 2, 4))
     # Output padding first gives back what padding cut. Beyond that it holds only the bias.
-    after = tuple(max(p - e, 0) for p, e in zip(padding, extra, strict=True))
-    beyond = [max(e - p, 0) for p, e in zip(padding, extra, strict=True)]
+    cut = tuple(p - e for p, e in zip(padding, extra, strict=True))
+    if not is_static(groups):
+        x, window = batched(net, x, rank), Window(weight.shape[2:], stride, padding, cut, dilation)
+        return varying_groups.conv_transpose(net, x, weight, bias, window, groups)
+    if bias and overflows(x, weight, bias):
+        return add_apart(net, conv_transpose(net, x, weight, None, *options), bias, rank)
+    after, beyond = tuple(max(n, 0) for n in cut), [max(-n, 0) for n in cut]
     window = Window(weight.shape[2:], stride, padding, after, dilation)
     x = batched(net, x, rank)
     sizes = [size - more for size, more in zip(net.shape[-rank:], beyond, strict=True)]

@@ -1,13 +1,12 @@
 """Arithmetic, comparisons, logic, casts and constants of a given shape."""
 
-import functools
-from typing import Any
+from functools import partial
 
 import sympy
 import torch
 
 from qfx.converters.builder import Unsupported, Value
-from qfx.converters.network import Network
+from qfx.converters.network import Network, Operand, combine
 from qfx.converters.table import converter
 
 
@@ -19,10 +18,10 @@ def _unary(op: str, net: Network, x: Value) -> Value:
 
 
 for _op in "abs neg exp log sqrt erf sin cos tanh sigmoid relu floor ceil round".split():  # noqa: SIM905
-    converter(_op)(functools.partial(_unary, _op))
+    converter(_op)(partial(_unary, _op))
 
 
-def _arithmetic(op: str, net: Network, a: Any, b: Any, alpha: Any = 1) -> Value:
+def _arithmetic(op: str, net: Network, a: Operand, b: Operand, alpha: Operand = 1) -> Value:
     a, b = net.value(a, net.dtype), net.value(b, net.dtype)
     if net.dtype == torch.bool:
         return net.binary("and" if op in ("mul", "min") else "or", a, b)
@@ -30,18 +29,18 @@ def _arithmetic(op: str, net: Network, a: Any, b: Any, alpha: Any = 1) -> Value:
 
 
 for _op in ("add", "sub", "mul", "div"):
-    converter(f"{_op}.Tensor {_op}.Scalar")(functools.partial(_arithmetic, _op))
-converter("minimum min.other")(functools.partial(_arithmetic, "min"))
-converter("maximum max.other")(functools.partial(_arithmetic, "max"))
+    converter(f"{_op}.Tensor {_op}.Scalar")(partial(_arithmetic, _op))
+converter("minimum min.other")(partial(_arithmetic, "min"))
+converter("maximum max.other")(partial(_arithmetic, "max"))
 
 
 @converter("rsub.Scalar rsub.Tensor")
-def rsub(net: Network, a: Value, b: Any, alpha: Any) -> Value:
+def rsub(net: Network, a: Value, b: Operand, alpha: Operand) -> Value:
     return _arithmetic("sub", net, b, a, alpha)
 
 
 @converter("floor_divide floor_divide.Scalar div.Tensor_mode div.Scalar_mode")
-def divide(net: Network, a: Any, b: Any, rounding: str | None = "floor") -> Value:
+def divide(net: Network, a: Operand, b: Operand, rounding: str | None = "floor") -> Value:
     if rounding is None:
         return _arithmetic("div", net, a, b)
     if net.dtype.is_floating_point:
@@ -58,7 +57,7 @@ def divide(net: Network, a: Any, b: Any, rounding: str | None = "floor") -> Valu
 
 
 @converter("remainder.Scalar remainder.Tensor")
-def remainder(net: Network, a: Value, b: Any) -> Value:
+def remainder(net: Network, a: Value, b: Operand) -> Value:
     return _arithmetic("sub", net, a, _arithmetic("mul", net, divide(net, a, b), b))
 
 
@@ -78,16 +77,16 @@ def square(net: Network, x: Value) -> Value:
 
 
 @converter("pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar")
-def power(net: Network, x: Any, exponent: Any) -> Value:
-    if exponent in (1, 2, 3):  # Engines differ on a negative base, and this is quicker.
-        factors = [net.value(x, net.dtype)] * int(exponent)
-        return functools.reduce(functools.partial(net.binary, "mul"), factors)
+def power(net: Network, x: Operand, exponent: Operand) -> Value:
+    # Engines differ on a negative base, and products are quicker.
+    if not isinstance(exponent, Value) and exponent in (1, 2, 3):
+        return combine(net, "mul", [net.value(x, net.dtype)] * int(exponent))
     if not net.dtype.is_floating_point:
         raise Unsupported("it raises integers to a power")
     return _arithmetic("pow", net, x, exponent)
 
 
-def _compare(op: str, net: Network, a: Any, b: Any) -> Value:
+def _compare(op: str, net: Network, a: Operand, b: Operand) -> Value:
     examples = [
         torch.empty([1] * min(x.rank, 1), dtype=x.dtype)
         if isinstance(x, Value)
@@ -103,31 +102,29 @@ def _compare(op: str, net: Network, a: Any, b: Any) -> Value:
 
 
 for _op in ("eq", "ne", "lt", "le", "gt", "ge"):
-    converter(f"{_op}.Tensor {_op}.Scalar")(functools.partial(_compare, _op))
+    converter(f"{_op}.Tensor {_op}.Scalar")(partial(_compare, _op))
 
 
-def _logic(op: str, net: Network, *xs: Any) -> Value:
+def _logic(op: str, net: Network, *xs: Operand) -> Value:
     if net.dtype != torch.bool:
         raise Unsupported("it works on the bits of integers")
     operands = [net.value(x, torch.bool) for x in xs]
     return net.unary(op, *operands) if op == "not" else net.binary(op, *operands)
 
 
-converter("logical_not bitwise_not")(functools.partial(_logic, "not"))
+converter("logical_not bitwise_not")(partial(_logic, "not"))
 for _op in ("and", "or"):
-    converter(f"logical_{_op} bitwise_{_op}.Tensor __{_op}__.Tensor")(
-        functools.partial(_logic, _op)
-    )
+    converter(f"logical_{_op} bitwise_{_op}.Tensor __{_op}__.Tensor")(partial(_logic, _op))
 
 
 @converter("where.self where.Scalar where.ScalarSelf where.ScalarOther")
-def where(net: Network, condition: Value, a: Any, b: Any) -> Value:
+def where(net: Network, condition: Value, a: Operand, b: Operand) -> Value:
     dtype = torch.int32 if net.dtype == torch.bool else net.dtype  # Not every engine picks bools.
     return net.where(net.cast(condition, torch.bool), net.value(a, dtype), net.value(b, dtype))
 
 
 @converter("masked_fill.Scalar masked_fill.Tensor")
-def masked_fill(net: Network, x: Value, mask: Value, value: Any) -> Value:
+def masked_fill(net: Network, x: Value, mask: Value, value: Operand) -> Value:
     return where(net, mask, value, x)
 
 
@@ -135,12 +132,12 @@ def masked_fill(net: Network, x: Value, mask: Value, value: Any) -> Value:
     "to.dtype to.dtype_layout to.device to.other type_as _to_copy clone contiguous detach alias",
     "lift_fresh_copy dropout feature_dropout alpha_dropout feature_alpha_dropout",
 )
-def identity(net: Network, x: Value, *_: Any) -> Value:
+def identity(net: Network, x: Value, *_: object) -> Value:
     """The walk casts each result to its node's dtype, and keeps active dropout in PyTorch."""
     return x
 
 
-def _filled(net: Network, value: Any) -> Value:
+def _filled(net: Network, value: Operand) -> Value:
     return net.expand(net.value(value, net.dtype), net.shape)
 
 
@@ -154,7 +151,7 @@ converter("scalar_tensor")(lambda net, x, *_: _filled(net, x))
 
 
 @converter("arange.start_step")
-def arange(net: Network, start: Any, end: Any, step: Any, *_: Any) -> Value:
+def arange(net: Network, start: Operand, end: Operand, step: Operand, *_: object) -> Value:
     x = net.cast(net.arange(net.shape[0]), net.dtype)
     x = x if step == 1 else net.binary("mul", x, step)
     return x if start == 0 else net.binary("add", x, start)
@@ -171,5 +168,5 @@ def _triangle(upper: bool, net: Network, x: Value, diagonal: int) -> Value:
     return where(net, outside, 0, x)
 
 
-converter("triu")(functools.partial(_triangle, True))
-converter("tril")(functools.partial(_triangle, False))
+converter("triu")(partial(_triangle, True))
+converter("tril")(partial(_triangle, False))

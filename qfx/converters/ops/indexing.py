@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import sympy
 import torch
@@ -43,7 +42,7 @@ def split(net: Network, x: Value, lengths: Sequence[Size], axis: int) -> list[Va
 
 
 @converter("split.Tensor chunk")
-def chunk(net: Network, x: Value, _: Any, axis: int) -> list[Value]:
+def chunk(net: Network, x: Value, _: object, axis: int) -> list[Value]:
     size, length = x.shape[axis], net.shape[axis]
     if not is_static(size, length):
         raise Unsupported("it splits an axis whose size varies")
@@ -57,7 +56,7 @@ def unbind(net: Network, x: Value, axis: int) -> list[Value]:
 
 @converter("slice_scatter")
 def slice_scatter(
-    net: Network, x: Value, new: Value, axis: int, start: Size, end: Size, step: int
+    net: Network, x: Value, new: Value, axis: int, start: Size, end: Size | None, step: int
 ) -> Value:
     size, length = x.shape[axis], new.shape[axis]
     start = _position(start or 0, size)
@@ -101,7 +100,7 @@ def flip(net: Network, x: Value, axes: Sequence[int]) -> Value:
 
 
 @converter("embedding")
-def embedding(net: Network, table: Value, indices: Value, *_: Any) -> Value:
+def embedding(net: Network, table: Value, indices: Value, *_: object) -> Value:
     return net.gather(table, indices, 0)
 
 

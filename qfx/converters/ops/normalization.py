@@ -2,19 +2,19 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
-from qfx.converters.builder import Unsupported, Value
-from qfx.converters.network import Network, is_static
+from qfx.converters.builder import Size, Unsupported, Value
+from qfx.converters.network import Network, Operand, is_static
 from qfx.converters.table import converter
+from qfx.ir.types import Runtime
 
 Optional = Value | None
 
 
 def _standardized(
-    net: Network, x: Value, axes: Sequence[int], eps: float, centre: bool = True
+    net: Network, x: Value, axes: Sequence[int], eps: Operand, centre: bool = True
 ) -> Value:
     if centre:
         x = net.binary("sub", x, net.reduce("mean", x, axes))
@@ -22,7 +22,7 @@ def _standardized(
         # Squares overflow float16 from 256 up, so first scale the largest magnitude down to 1.
         peak = net.binary("max", net.reduce("max", net.unary("abs", x), axes), 1)
         x = net.binary("div", x, peak)
-        eps = net.binary("div", net.binary("div", eps, peak), peak)  # type: ignore[assignment]
+        eps = net.binary("div", net.binary("div", eps, peak), peak)
     power = net.reduce("mean", net.binary("mul", x, x), axes)
     return net.binary("div", x, net.unary("sqrt", net.binary("add", power, eps)))
 
@@ -38,11 +38,11 @@ def _affine(net: Network, x: Value, weight: Optional, bias: Optional, trailing: 
 def layer_norm(
     net: Network,
     x: Value,
-    shape: Sequence[Any],
+    shape: Sequence[Size],
     weight: Optional,
     bias: Optional,
     eps: float,
-    *_: Any,
+    *_: object,
 ) -> Value:
     if is_static(*shape):
         gain = net.cast(weight or net.constant(torch.ones(list(shape))), x.dtype)
@@ -53,23 +53,24 @@ def layer_norm(
 
 
 @converter("rms_norm")
-def rms_norm(net: Network, x: Value, shape: Sequence[Any], weight: Optional, eps: Any) -> Value:
+def rms_norm(
+    net: Network, x: Value, shape: Sequence[Size], weight: Optional, eps: float | None
+) -> Value:
     eps = torch.finfo(torch.float32).eps if eps is None else eps
-    return _affine(
-        net, _standardized(net, x, range(-len(shape), 0), eps, centre=False), weight, None
-    )
+    x = _standardized(net, x, range(-len(shape), 0), eps, centre=False)
+    return _affine(net, x, weight, None)
 
 
 @converter("group_norm")
 def group_norm(
-    net: Network, x: Value, groups: int, weight: Optional, bias: Optional, eps: float, *_: Any
+    net: Network, x: Value, groups: int, weight: Optional, bias: Optional, eps: float, *_: object
 ) -> Value:
     size = x.shape[1] // groups * math.prod(x.shape[2:])
     x = _standardized(net, net.reshape(x, (x.shape[0], groups, size)), [2], eps)
     return _affine(net, net.reshape(x, net.shape), weight, bias, len(net.shape) - 2)
 
 
-def _channel_norm(net: Network, x: Value, axes: Sequence[int], *args: Any) -> Value:
+def _channel_norm(net: Network, x: Value, axes: Sequence[int], *args: Runtime) -> Value:
     weight, bias, mean, variance, own_statistics, _, eps = args[:7]
     if own_statistics:
         return _affine(net, _standardized(net, x, axes, eps), weight, bias, x.rank - 2)

@@ -3,19 +3,21 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch.nn import functional
 
 from qfx.converters.builder import Unsupported, Value, Window
-from qfx.converters.network import Network, is_static
+from qfx.converters.network import Network, combine, is_static
 from qfx.converters.ops.convolution import batched, per_axis
 from qfx.converters.table import converter
+from qfx.ir.types import Runtime
 
 
-def _window(net: Network, x: Value, rank: int, options: Sequence[Any], ceil_mode: bool) -> Window:
+def _window(
+    net: Network, x: Value, rank: int, options: Sequence[Runtime], ceil_mode: bool
+) -> Window:
     """Engines disagree on `ceil_mode`, so it becomes more padding at the end."""
     kernel, stride, padding, dilation = (per_axis(option or 0, rank) for option in options)
     stride = stride if options[1] else kernel
@@ -30,28 +32,28 @@ def _window(net: Network, x: Value, rank: int, options: Sequence[Any], ceil_mode
     return Window(kernel, stride, padding, tuple(after), dilation)
 
 
-def _pool(
-    net: Network, primitive: Callable[..., Any], x: Value, window: Window, *args: Any
-) -> Value:
+def _pool(net: Network, op: str, x: Value, window: Window, count_padding: bool = False) -> Value:
     rank = len(window.kernel)
     x = batched(net, x, rank)
-    result = net.emit(primitive, (*x.shape[:2], *net.shape[-rank:]), x, window, *args)
-    return net.reshape(result, net.shape)
+    shape = (*x.shape[:2], *net.shape[-rank:])
+    if op == "max":
+        return net.reshape(net.emit(net.builder.max_pool, shape, x, window), net.shape)
+    return net.reshape(net.emit(net.builder.avg_pool, shape, x, window, count_padding), net.shape)
 
 
-def max_pool(rank: int, net: Network, x: Value, *options: Any) -> Value:
+def max_pool(rank: int, net: Network, x: Value, *options: Runtime) -> Value:
     window = _window(net, x, rank, options[:4], options[4])
     if any(after >= size for after, size in zip(window.after, window.kernel, strict=True)):
         x = net.pad(x, window.before, window.after, -math.inf)  # Engines refuse so much padding.
         window = dataclasses.replace(window, before=(0,) * rank, after=(0,) * rank)
-    return _pool(net, net.builder.max_pool, x, window)
+    return _pool(net, "max", x, window)
 
 
-def avg_pool(rank: int, net: Network, x: Value, *options: Any) -> Value:
+def avg_pool(rank: int, net: Network, x: Value, *options: Runtime) -> Value:
     kernel, stride, padding, ceil_mode, count_padding, divisor = (*options, None)[:6]
     window = _window(net, x, rank, (kernel, stride, padding, 1), bool(ceil_mode))
     if divisor:
-        mean = _pool(net, net.builder.avg_pool, x, window, True)
+        mean = _pool(net, "mean", x, window, True)
         return net.binary("mul", mean, math.prod(window.kernel) / divisor)
     if count_padding and window.after != window.before:
         # The padding counts, but what a window overhangs beyond it does not.
@@ -59,10 +61,10 @@ def avg_pool(rank: int, net: Network, x: Value, *options: Any) -> Value:
         overhang = tuple(max(b - a, 0) for a, b in zip(window.before, window.after, strict=True))
         window = dataclasses.replace(window, before=(0,) * rank, after=overhang)
         count_padding = False
-    return _pool(net, net.builder.avg_pool, x, window, count_padding and any(window.before))
+    return _pool(net, "mean", x, window, bool(count_padding) and any(window.before))
 
 
-def adaptive_pool(op: str, rank: int, net: Network, x: Value, _: Any) -> Any:
+def adaptive_pool(op: str, rank: int, net: Network, x: Value, _: object) -> Value | list[Value]:
     axes = range(x.rank - rank, x.rank)
     if whole := [axis for axis in axes if net.shape[axis] == 1 and x.shape[axis] != 1]:
         x = net.reduce(op, x, whole)
@@ -72,25 +74,20 @@ def adaptive_pool(op: str, rank: int, net: Network, x: Value, _: Any) -> Any:
     if uneven and all(x.shape[axis] % net.shape[axis] == 0 for axis in uneven):
         kernel = tuple(x.shape[axis] // net.shape[axis] if axis in uneven else 1 for axis in axes)
         window = Window(kernel, kernel, (0,) * rank, (0,) * rank, (1,) * rank)
-        primitive, args = (
-            (net.builder.avg_pool, [False]) if op == "mean" else (net.builder.max_pool, [])
-        )
-        x, uneven = _pool(net, primitive, x, window, *args), []
+        x, uneven = _pool(net, op, x, window), []
     for axis in uneven:
         size, count = x.shape[axis], net.shape[axis]
         if op == "mean":
-            x = _mixed(net, x, axis, functional.adaptive_avg_pool1d(torch.eye(size), count))
+            x = _times_matrix(net, x, axis, functional.adaptive_avg_pool1d(torch.eye(size), count))
             continue
         first = torch.arange(count) * size // count
         last = (torch.arange(1, count + 1) * size + count - 1) // count - 1
         picks = [(first + i).minimum(last) for i in range(int((last - first).max()) + 1)]
-        x = functools.reduce(
-            functools.partial(net.binary, "max"), [net.gather(x, p, axis) for p in picks]
-        )
+        x = combine(net, "max", [net.gather(x, pick, axis) for pick in picks])
     return x if op == "mean" else [x]
 
 
-def _mixed(net: Network, x: Value, axis: int, weights: torch.Tensor) -> Value:
+def _times_matrix(net: Network, x: Value, axis: int, weights: torch.Tensor) -> Value:
     """Apply an (in, out) matrix along one axis."""
     matrix = net.cast(net.constant(weights), x.dtype)
     return net.swap(net.matmul(net.swap(x, axis, -1), matrix), axis, -1)
@@ -103,7 +100,7 @@ for _rank in (1, 2, 3):
     converter(f"adaptive_max_pool{_rank}d")(functools.partial(adaptive_pool, "max", _rank))
 
 
-def resize(mode: str, net: Network, x: Value, size: Any, *options: Any) -> Value:
+def resize(mode: str, net: Network, x: Value, size: object, *options: Runtime) -> Value:
     *rest, factors = options
     align_corners = bool(rest and rest[0])
     pairs = list(zip(x.shape[2:], net.shape[2:], strict=True))
@@ -112,10 +109,8 @@ def resize(mode: str, net: Network, x: Value, size: Any, *options: Any) -> Value
     nearest = whole or all(is_static(*pair) and pair[1] % pair[0] == 0 for pair in pairs)
     linear = whole or not factors
     if (mode == "nearest" and nearest) or (mode == "bilinear" and linear):
-        kind = mode.removeprefix("bi")
-        if own := net.fused(
-            net.builder.resize, net.shape, x, net.sizes(net.shape), kind, align_corners
-        ):
+        kind, sizes = mode.removeprefix("bi"), net.sizes(net.shape)
+        if own := net.fused(net.builder.resize, net.shape, x, sizes, kind, align_corners):
             return own
     for axis, (before, after) in enumerate(pairs, 2):
         if not is_static(before, after):
@@ -125,7 +120,7 @@ def resize(mode: str, net: Network, x: Value, size: Any, *options: Any) -> Value
         corners = {"align_corners": align_corners} if rest else {}
         identity = torch.eye(before)[None, :, :, None].expand(-1, -1, -1, 2)
         weights = functional.interpolate(identity, mode=mode, **how, **corners)[0, :, :, 0]
-        x = _mixed(net, x, axis, weights) if rest else net.gather(x, weights.argmax(0), axis)
+        x = _times_matrix(net, x, axis, weights) if rest else net.gather(x, weights.argmax(0), axis)
     return x
 
 

@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
@@ -11,26 +10,28 @@ from qfx.converters.builder import Unsupported, Value
 from qfx.converters.network import Network
 from qfx.converters.table import converter
 
+Axes = Sequence[int] | int | None
 
-def _axes(x: Value, axes: Sequence[int] | int | None) -> Sequence[int]:
+
+def _axes(x: Value, axes: Axes) -> Sequence[int]:
     return [axes] if isinstance(axes, int) else axes or range(x.rank)
 
 
-def _reduce(op: str, net: Network, x: Value, axes: Any = None, *_: Any) -> Value:
+def _reduce(op: str, net: Network, x: Value, axes: Axes = None, *_: object) -> Value:
     x = net.cast(x, torch.int32 if net.dtype == torch.bool else net.dtype)
     return net.reshape(net.reduce(op, x, _axes(x, axes)), net.shape)
 
 
-def _reduce_all(op: str, net: Network, x: Value, *_: Any) -> Value:
+def _reduce_all(op: str, net: Network, x: Value, *_: object) -> Value:
     return _reduce(op, net, x)
 
 
-def _values_only(op: str, net: Network, *args: Any) -> list[Value]:
-    return [_reduce(op, net, *args)]
+def _values_only(op: str, net: Network, x: Value, axis: int, *_: object) -> list[Value]:
+    return [_reduce(op, net, x, axis)]
 
 
-def _truth(op: str, net: Network, x: Value, *args: Any) -> Value:
-    return _reduce(op, net, net.cast(x, torch.bool), *args)
+def _truth(op: str, net: Network, x: Value, axes: Axes = None, *_: object) -> Value:
+    return _reduce(op, net, net.cast(x, torch.bool), axes)
 
 
 converter("sum.dim_IntList")(functools.partial(_reduce, "sum"))
@@ -45,20 +46,20 @@ for _op in ("min", "max"):
 
 
 @converter("var.dim var.correction")
-def variance(net: Network, x: Value, axes: Any, correction: Any, *_: Any) -> Value:
+def variance(net: Network, x: Value, axes: Axes, correction: float | None, *_: object) -> Value:
     axes = _axes(x, axes)
     centred = net.binary("sub", x, net.reduce("mean", x, axes))
     total = net.reduce("sum", net.binary("mul", centred, centred), axes)
     count = math.prod(x.shape[axis] for axis in axes)
-    count = net.binary("sub", net.value(count, x.dtype), 1 if correction is None else correction)
-    return net.reshape(net.binary("div", total, count), net.shape)
+    free = net.binary("sub", net.value(count, x.dtype), 1 if correction is None else correction)
+    return net.reshape(net.binary("div", total, free), net.shape)
 
 
 converter("std.dim std.correction")(lambda net, *args: net.unary("sqrt", variance(net, *args)))
 
 
 @converter("linalg_vector_norm norm.ScalarOpt_dim")
-def norm(net: Network, x: Value, order: float | None, axes: Any, *_: Any) -> Value:
+def norm(net: Network, x: Value, order: float | None, axes: Axes, *_: object) -> Value:
     x = net.cast(x, net.dtype)
     if order in (2, None):
         return net.unary("sqrt", _reduce("sum", net, net.binary("mul", x, x), axes))
@@ -68,7 +69,7 @@ def norm(net: Network, x: Value, order: float | None, axes: Any, *_: Any) -> Val
 
 
 @converter("cumsum")
-def cumsum(net: Network, x: Value, axis: int, *_: Any) -> Value:
+def cumsum(net: Network, x: Value, axis: int, *_: object) -> Value:
     """Adds shifted copies, doubling the shift, which is exact for integers."""
     size, x, shift = x.shape[axis], net.cast(x, net.dtype), 1
     if not isinstance(size, int):

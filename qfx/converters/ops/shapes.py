@@ -2,25 +2,27 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeVar
 
 import torch
 
-from qfx.converters.builder import Unsupported, Value
+from qfx.converters.builder import Size, Unsupported, Value
 from qfx.converters.network import Network, is_static
 from qfx.converters.table import converter
+
+_Axes = TypeVar("_Axes", int, list[int])
 
 
 @converter(
     "reshape view _unsafe_view flatten.using_ints unflatten.int view_as reshape_as",
     "squeeze squeeze.dim squeeze.dims unsqueeze",
 )
-def reshape(net: Network, x: Value, *_: Any) -> Value:
+def reshape(net: Network, x: Value, *_: object) -> Value:
     return net.reshape(x, net.shape)
 
 
 @converter("expand expand_as broadcast_to")
-def expand(net: Network, x: Value, *_: Any) -> Value:
+def expand(net: Network, x: Value, *_: object) -> Value:
     return net.expand(x, net.shape)
 
 
@@ -32,7 +34,7 @@ converter("numpy_T")(lambda net, x: net.transpose(x, range(x.rank)[::-1]))
 
 
 @converter("movedim.int movedim.intlist moveaxis.int moveaxis.intlist")
-def movedim(net: Network, x: Value, source: Any, destination: Any) -> Value:
+def movedim(net: Network, x: Value, source: _Axes, destination: _Axes) -> Value:
     axes = torch.empty(tuple(range(x.rank)), device="meta")
     return net.transpose(x, axes.movedim(source, destination).shape)
 
@@ -50,7 +52,7 @@ def stack(net: Network, xs: Sequence[Value], axis: int) -> Value:
 
 
 @converter("repeat tile")
-def repeat(net: Network, x: Value, counts: Sequence[Any]) -> Value:
+def repeat(net: Network, x: Value, counts: Sequence[Size]) -> Value:
     x = net.reshape(x, (1,) * (len(net.shape) - x.rank) + x.shape)
     for axis, count in enumerate(counts, x.rank - len(counts)):
         x = _repeated(net, x, axis, count, interleave=False)
@@ -58,12 +60,12 @@ def repeat(net: Network, x: Value, counts: Sequence[Any]) -> Value:
 
 
 @converter("repeat_interleave.self_int")
-def repeat_interleave(net: Network, x: Value, count: Any, axis: int | None, *_: Any) -> Value:
+def repeat_interleave(net: Network, x: Value, count: Size, axis: int | None, *_: object) -> Value:
     x = net.reshape(x, [math.prod(x.shape)]) if axis is None else x
     return _repeated(net, x, (axis or 0) % x.rank, count, interleave=True)
 
 
-def _repeated(net: Network, x: Value, axis: int, count: Any, interleave: bool) -> Value:
+def _repeated(net: Network, x: Value, axis: int, count: Size, interleave: bool) -> Value:
     if count == 1:
         return x
     at, shape = axis + interleave, x.shape

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from qfx.converters.builder import Builder, Size, Value, Window
-from qfx.converters.network import broadcast_shape, same_grid
+from qfx.converters.network import broadcast_shape
 from qfx.engines.migraphx.binding import DTYPES, Handle, Program
 from qfx.ir.grid import Grid
 
@@ -51,7 +51,7 @@ Operand = Value | Instruction
 
 
 def _is_on(x: Operand, grid: Grid) -> bool:
-    return isinstance(x, Value) and x.source is not None and same_grid(x.source[1], grid)
+    return isinstance(x, Value) and x.source is not None and x.source[1].same_as(grid)
 
 
 def _commutes(made: Instruction, grid: Grid) -> bool:
