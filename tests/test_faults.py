@@ -411,6 +411,10 @@ FUSED_WRONGLY = {
         Function(lambda x, a: a(x)[..., None], nn.Linear(8, 5, bias=False)),
         TOKENS,
     ),
+    "the square of a conv without a bias": lambda: (
+        Function(lambda x, a: (y := a(x)) * y, conv(bias=False)),
+        IMAGE,
+    ),
     "attention": lambda: (nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), (24, 8)),
     "a conv without a bias that two ops read": lambda: (
         Function(

@@ -88,8 +88,9 @@ class OpenVinoBuilder(CpuBuilder):
             if node.op == "Conv" and len(readers[node.inputs[0]]) == 1:
                 self._skip_first(node.inputs, node.attributes)
             self._nodes.append(node)
-            # With dynamic shapes, it may apply a product's scale once for each of its readers.
-            several = self._symbols and len(readers[node.output]) > 1
+            # With dynamic shapes, it may apply a product's scale once for each use, as in y * y.
+            uses = [x for reader in readers[node.output] for x in reader.inputs if x == node.output]
+            several = self._symbols and len(uses) > 1
             if several and node.op.startswith(("MatMul", "Conv")) and node.output in self._scaled:
                 redirect(readers[node.output], node.output, self._barrier(node.output))
         return super().model()
