@@ -3,14 +3,18 @@
 import contextlib
 
 import pytest
+import torch
 from hypothesis import assume, given, reject
 from hypothesis import strategies as st
 from hypothesis.errors import UnsatisfiedAssumption
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
 import qfx
 from qfx import passes as P
 from qfx import testing as T
 from qfx.data.batches import ShapeMismatch
+from qfx.ir.tree import tensors_in
 from tests.testing.engines import (
     NO_KERNEL,
     TARGETS,
@@ -88,6 +92,35 @@ def test_a_quantized_graph_survives_saving_and_the_cpu_engines_agree(
         T.assert_round_trips(graph, case.batches)
         for engine in ENGINES:
             T.assert_engine_agrees(graph, case.batches[:1], engine=engine, strict=True)
+
+
+class OneStepOff(TorchFunctionMode):
+    """Moves each operand of the float model by up to a 128th of its largest value."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        def moved(x):
+            if not x.is_floating_point():
+                return x
+            return x + (torch.rand_like(x) * 2 - 1) * x.abs().max() / 128
+
+        return func(*tree_map_only(torch.Tensor, moved, args), **(kwargs or {}))
+
+
+@examples(30)
+@given(case=T.cases(T.FX_LAYERS), engine=st.sampled_from(ENGINES))
+def test_an_engine_is_as_close_to_the_float_model_as_8_bits_allow(fresh, case, engine):
+    """No part of qfx sets the bound, so this finds a fault that graph and engine share."""
+    with fresh(case), torch.no_grad():
+        x = case.batches[0]
+        lowered = qfx.lower(qfx.quantize(case.model, [x], effort=0), engine=engine, verify=False)
+        torch.manual_seed(0)
+        with OneStepOff():
+            trials = [case.model(x) for _ in range(8)]
+        for expected, actual, *noisy in zip(
+            *map(tensors_in, [case.model(x), lowered(x), *trials]), strict=True
+        ):
+            allowed = 2 * max((y - expected).norm() for y in noisy) + 1e-6
+            assert (actual - expected).norm() <= allowed
 
 
 @examples(20)
