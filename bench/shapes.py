@@ -1,0 +1,76 @@
+"""The resident memory that each further input shape adds to a lowered module.
+
+usage: python -m bench.shapes [--model NAME | --graph FILE] [--engine NAME ...]
+
+Each engine gets a process of its own. Memory is read after the allocator has returned what is free.
+"""
+
+import argparse
+import ctypes
+import gc
+import multiprocessing
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+import torch
+
+import qfx
+
+TOKENS = (32, 16, 24, 48, 64)  # The example's, three more static shapes, then the dynamic program.
+
+
+def sentences(tokens):
+    ids = torch.randint(1000, 2000, (2, tokens), generator=torch.Generator().manual_seed(tokens))
+    return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+
+
+def quantize(name, path):
+    from transformers import AutoModel
+
+    model = AutoModel.from_pretrained(name).eval()
+    qfx.save(qfx.quantize(model, [sentences(n) for n in TOKENS[:2]], effort=0), path)
+
+
+def resident_mb():
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    return psutil.Process().memory_info().rss / 1e6
+
+
+def measure(path, engine):
+    fast = qfx.lower(qfx.load(path), engine=engine)
+    for tokens in TOKENS:
+        before, start = resident_mb(), time.process_time()
+        fast(**sentences(tokens))
+        seconds, added = time.process_time() - start, resident_mb() - before
+        print(f"| {engine} | {tokens} | {added:.0f} | {seconds:.1f} |", flush=True)
+
+
+def in_new_process(function, *args):
+    process = multiprocessing.get_context("spawn").Process(target=function, args=args)
+    process.start()
+    process.join()
+    if process.exitcode:
+        raise SystemExit(process.exitcode)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
+    parser.add_argument("--graph", type=Path, help="a .qfx file that keeps the quantized model")
+    parser.add_argument("--engine", nargs="+", default=["openvino", "onnxruntime"])
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        path = options.graph or Path(folder, "model.qfx")
+        if not path.exists():
+            in_new_process(quantize, options.model, path)
+        print("| engine | tokens | MB added | CPU seconds of the first call |")
+        print("| --- | --- | --- | --- |", flush=True)
+        for engine in options.engine:
+            in_new_process(measure, path, engine)
+
+
+if __name__ == "__main__":
+    main()
