@@ -90,6 +90,17 @@ def test_a_folder_that_cannot_be_made_is_an_error_and_a_failed_write_a_warning(t
 
 
 @torch.no_grad()
+def test_an_entry_holds_the_weights_that_its_program_shared(tmp_path):
+    model = nn.Sequential(nn.Embedding(500, 64), nn.Linear(64, 64))
+    ids, stamps = torch.randint(500, (2, 5)), []
+    for _ in range(2):
+        fast = qfx.lower(qfx.capture(model, ids), cache_dir=tmp_path, strict=True)
+        torch.testing.assert_close(fast(ids), model(ids), rtol=1e-4, atol=1e-4)
+        stamps += [entry.stat().st_ino for entry in tmp_path.iterdir()]
+    assert stamps == stamps[:1] * 2
+
+
+@torch.no_grad()
 def test_the_backend_keeps_programs_by_their_weights(tmp_path):
     model, x = Function(lambda x, layer: layer(x), nn.Linear(4, 4)), torch.randn(2, 4)
     stamps = []

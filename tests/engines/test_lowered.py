@@ -1,5 +1,6 @@
 import concurrent.futures
 import copy
+import gc
 import os
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import qfx
 from qfx.testing import assert_engine_agrees
@@ -145,7 +147,7 @@ def test_a_layer_is_named_just_if_the_engine_chose_no_int8_kernel_for_it(engine)
 FORKS = """
 import gc, os, signal, sys, torch, qfx
 torch.set_num_threads(2)
-model, x = torch.nn.Conv2d(16, 16, 3), torch.randn(4, 16, 64, 64)
+model, x = torch.nn.Conv2d(16, 32, 3), torch.randn(4, 16, 64, 64)
 q = qfx.quantize(model, x)
 expected, fast = q(x), qfx.lower(q, engine=sys.argv[1], strict=True)
 for _ in range(2):  # Before any call, and after some.
@@ -164,6 +166,55 @@ for _ in range(2):  # Before any call, and after some.
 def test_a_forked_child_runs_a_lowered_module_and_exits(engine):
     run = subprocess.run([sys.executable, "-c", FORKS, engine], capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
+
+
+class Heavy(nn.Module):
+    """Large constants: contiguous, transposed, broadcast, fused by an engine, and returned."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.fc = nn.Embedding(500, 64), nn.Linear(64, 96)
+        self.conv = nn.Conv2d(96, 32, 3, padding=1).to(memory_format=torch.channels_last)
+        self.gain, self.mask = nn.Parameter(torch.rand(32, 1, 1) + 1), torch.rand(1, 64) > 0.5
+        self.cube = nn.Parameter(torch.randn(4, 32, 16))
+
+    def forward(self, ids):
+        x = torch.where(self.mask.expand(16, 64), self.table(ids), 0.5)
+        y = self.conv(self.fc(x).mT.unflatten(2, (4, 4))) * self.gain
+        return y.flatten(2)[..., None] + self.cube.permute(1, 2, 0), self.fc.weight * 2
+
+
+def tokens(batch):
+    return torch.randint(500, (batch, 16))
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+@torch.no_grad()
+def test_programs_neither_write_to_the_weights_nor_follow_the_users_graph(engine, quantized):
+    graph = (qfx.quantize if quantized else qfx.capture)(Heavy(), tokens(2))
+    original, fast = copy.deepcopy(graph), qfx.lower(graph, engine=engine, strict=True)
+    held = copy.deepcopy(fast.graph.state_dict())
+    for batch in range(2, 8):  # The last ones share a program with dynamic shapes.
+        for ids in (tokens(batch), tokens(2)):
+            assert min(map(sqnr, original(ids), fast(ids))) > (45 if quantized else 100)
+        graph.load_state_dict({k: torch.ones_like(x) for k, x in graph.state_dict().items()})
+    torch.testing.assert_close(fast.graph.state_dict(), held, rtol=0, atol=0)
+
+
+@torch.no_grad()
+def test_all_programs_read_one_embedding_table_and_keep_it_alive(engine):
+    fast = qfx.lower(qfx.capture(nn.Embedding(5000, 64), tokens(2)), engine=engine, verify=False)
+    inputs = [tokens(batch) for batch in range(2, 8)]
+    before = [fast(ids) for ids in inputs]
+    [table] = fast.graph.parameters()
+    table += 1
+    assert all(torch.equal(fast(ids), y + 1) for ids, y in zip(inputs, before, strict=True))
+    run, storage = fast.plan.parts[0].runner(), StorageWeakRef(table.untyped_storage())
+    del fast, table
+    gc.collect()
+    assert not storage.expired()
+    run(inputs[:1], [result := torch.empty(2, 16, 64)])
+    assert torch.equal(result, before[0] + 1)
 
 
 def hardest_layers():

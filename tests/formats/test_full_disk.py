@@ -4,6 +4,7 @@ import contextlib
 import subprocess
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 
 import pytest
@@ -48,6 +49,22 @@ def test_a_write_that_runs_out_of_room_leaves_the_old_file_and_no_other(name, tm
     with pytest.raises(qfx.Error, match=r"Cannot write .*Free some space"), room_for(500):
         write(path)
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
+@pytest.mark.parametrize("room", [0, 100, 3000])
+def test_listing_onnx_runtimes_kernels_without_room_names_the_folder(room):
+    fast = qfx.lower(qfx.quantize(nn.Linear(64, 96), torch.randn(4, 64)), engine="onnxruntime")
+    message = f"cannot be written to {tempfile.gettempdir()}.*TMPDIR"
+    with pytest.raises(qfx.Error, match=message), room_for(room):
+        _ = qfx.inspect(fast).executed_int8_share
+    assert qfx.inspect(fast).executed_int8_share == 1
+
+
+def test_an_exported_file_is_checked_with_no_room_for_its_inputs_or_outputs(tmp_path):
+    graph = qfx.quantize(nn.Conv2d(1, 2, 1), torch.randn(2, 1, 128, 128))
+    with warnings.catch_warnings(action="error", category=qfx.Warning), room_for(20_000):
+        qfx.export(graph, tmp_path / "a.onnx")
+    assert [file.name for file in tmp_path.iterdir()] == ["a.onnx"]
 
 
 def test_the_command_says_when_its_result_cannot_be_printed(tmp_path):

@@ -1,6 +1,7 @@
 import numpy as np
 import onnx
 import onnx.parser
+import onnxruntime
 import pytest
 import torch
 import torchvision
@@ -9,8 +10,6 @@ import qfx
 from qfx.formats import onnx_file
 from qfx.formats.onnx_import import import_onnx
 from tests.models import residual, sqnr, with_statistics
-
-onnxruntime = pytest.importorskip("onnxruntime")
 
 
 def run(path, x):
@@ -117,8 +116,6 @@ def classifier(name):
 )
 def test_an_exported_classifier_equals_onnx_runtime_and_takes_any_batch(tmp_path, name, opset):
     x, path = torch.randn(3, 3, 64, 64), tmp_path / "model.onnx"
-    if opset is None:
-        pytest.importorskip("onnxscript")
     model = with_statistics(classifier(name))
     torch.onnx.export(model, (x[:1],), path, dynamo=opset is None, opset_version=opset)
     expected = torch.cat([run(path, one[None]) for one in x])

@@ -4,7 +4,6 @@ import collections
 import dataclasses
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import onnx
 import torch
@@ -16,7 +15,8 @@ from qfx.ir.grid import Grid
 
 OPSET, IR_VERSION = 21, 10
 _LARGEST_MODEL = 2**31 - 2**24  # A protocol buffer holds less than 2 GiB.
-_TYPES = {
+_SMALLEST_SHARED = 4096  # In bytes. Sharing less saves nothing.
+TYPES = {
     torch.float32: TensorProto.FLOAT,
     torch.bool: TensorProto.BOOL,
     torch.int8: TensorProto.INT8,
@@ -35,7 +35,7 @@ class _Node:
     op: str
     inputs: list[str]
     output: str
-    attributes: dict[str, Any]
+    attributes: dict[str, object]
     label: str
 
     @property
@@ -44,20 +44,26 @@ class _Node:
 
 
 class OnnxBuilder(Builder):
-    """A handle is a tensor's name. Nothing is serialized before `finish`, so dry runs are cheap."""
+    """A handle is a tensor's name. Nothing is serialized before `finish`, so dry runs are cheap.
+
+    Attributes:
+        shares_weights: Whether `finish` leaves the weights out of the model, and in `weights`.
+    """
 
     name = "ONNX"
+    shares_weights = False
 
     def __init__(self) -> None:
         self._inputs: list[onnx.ValueInfoProto] = []
         self.constants: dict[str, torch.Tensor] = {}
+        self.weights: dict[str, torch.Tensor] = {}
         self._nodes: list[_Node] = []
         self._outputs: list[onnx.ValueInfoProto] = []
         self._dynamic: dict[str, list[str]] = {}
         self._numbers = itertools.count()
-        self._symbols: dict[Any, str] = collections.defaultdict(lambda: f"n{len(self._symbols)}")
+        self._symbols: dict[Size, str] = collections.defaultdict(lambda: f"n{len(self._symbols)}")
 
-    def node(self, op: str, *inputs: Value | str | None, **attributes: Any) -> str:
+    def node(self, op: str, *inputs: Value | str | None, **attributes: object) -> str:
         names = [x.handle if isinstance(x, Value) else x or "" for x in inputs]
         while not names[-1]:
             names.pop()
@@ -66,9 +72,9 @@ class OnnxBuilder(Builder):
         return output
 
     def _type(self, dtype: torch.dtype) -> int:
-        if dtype not in _TYPES:
+        if dtype not in TYPES:
             raise self.lacks(f"{dtype} tensors")
-        return _TYPES[dtype]
+        return TYPES[dtype]
 
     def _info(self, name: str, shape: Sequence[Size], dtype: torch.dtype) -> onnx.ValueInfoProto:
         sizes = [size if isinstance(size, int) else self._symbols[size] for size in shape]
@@ -131,9 +137,13 @@ class OnnxBuilder(Builder):
         if sum(tensor.nbytes for tensor in constants.values()) > _LARGEST_MODEL:
             raise Error("one ONNX model holds less than 2 GiB. Lower the model in parts.")
         for name, tensor in constants.items():
+            # Engines read vectors, such as scales and sizes, while they parse the model.
+            if self.shares_weights and tensor.ndim > 1 and tensor.nbytes >= _SMALLEST_SHARED:
+                self.weights[name] = tensor
+                continue
             data = tensor.contiguous().numpy().tobytes()
             model.graph.initializer.add(
-                name=name, data_type=_TYPES[tensor.dtype], dims=tensor.shape, raw_data=data
+                name=name, data_type=TYPES[tensor.dtype], dims=tensor.shape, raw_data=data
             )
         return model
 
@@ -153,8 +163,8 @@ class OnnxBuilder(Builder):
     def round_dynamically(self, x: Value) -> str:
         self.node("DynamicQuantizeLinear", x)
         parts = self._nodes[-1].outputs
-        self._dynamic[rounded := self.node("DequantizeLinear", *parts)] = parts
-        return rounded
+        self._dynamic[result := self.node("DequantizeLinear", *parts)] = parts
+        return result
 
     def dynamic_product(self, x: Value, weight: Value) -> tuple[str, str] | None:
         """An integer product and its float result, if `x` was quantized dynamically."""
@@ -295,7 +305,7 @@ def redirect(readers: Sequence[_Node], old: str, new: str) -> None:
         reader.inputs[:] = [new if name == old else name for name in reader.inputs]
 
 
-def window_attributes(window: Window) -> dict[str, Any]:
+def window_attributes(window: Window) -> dict[str, tuple[int, ...]]:
     return {
         "kernel_shape": window.kernel,
         "strides": window.stride,

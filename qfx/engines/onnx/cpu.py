@@ -3,24 +3,31 @@
 import abc
 import dataclasses
 import functools
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Generic, TypeVar
 
+import onnx
 import torch
 from torch.fx import GraphModule, Node
 
-from qfx.converters import Network, Window, build
+from qfx.converters import Network, Value, Window, build
 from qfx.engines.base import Engine, EngineFailure, Runner
+from qfx.engines.onnx.builder import OnnxBuilder
 from qfx.engines.onnx.cpu_builder import CpuBuilder
 from qfx.errors import Error
 from qfx.ir import qdq
-from qfx.ir.edit import nodes_in, value_of
+from qfx.ir.edit import operand, value_of
 from qfx.ir.grid import Grid
 from qfx.ir.roles import WEIGHTED, role_of
 
+Weights = Mapping[str, torch.Tensor]
+"""The constants that a model leaves out, by name. Programs read them in place, and never write."""
+
+_Program = TypeVar("_Program", bound=Runner)
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class CpuEngine(Engine):
+class CpuEngine(Engine, Generic[_Program]):
     """An engine that runs ONNX on the CPU.
 
     Attributes:
@@ -38,28 +45,38 @@ class CpuEngine(Engine):
             raise Error(f"`threads` must be a positive number, not {self.threads!r}.")
 
     @abc.abstractmethod
-    def load(self, model: bytes) -> Runner:
-        """Compile a serialized ONNX model, or raise `EngineFailure`."""
+    def builder(self) -> OnnxBuilder: ...
 
     @abc.abstractmethod
-    def int8_kernels(self, model: bytes) -> Iterable[str]:
-        """For each int8 kernel that it would run, text with the names of the nodes behind it."""
+    def load(self, model: onnx.ModelProto, weights: Weights) -> _Program:
+        """Compile a model, which this may edit, or raise `EngineFailure`."""
 
-    def compile(self, part: GraphModule) -> Runner:
-        return self._load_part(build(part, self.builder()).SerializeToString())
+    @abc.abstractmethod
+    def int8_kernels(self, model: onnx.ModelProto, weights: Weights) -> Iterable[str]:
+        """For each int8 kernel of a model, text with the names of the ONNX nodes behind it."""
 
-    def _load_part(self, model: bytes) -> Runner:
+    def compile(self, part: GraphModule) -> _Program:
+        return self._compile(part, self.builder())
+
+    def _compile(self, part: GraphModule, builder: OnnxBuilder) -> _Program:
         try:
-            return self.load(model)
+            return self.load(*self._build(part, builder))
         except EngineFailure:
             self._check_options()
             raise
 
+    def _build(self, part: GraphModule, builder: OnnxBuilder) -> tuple[onnx.ModelProto, Weights]:
+        builder.shares_weights = self._shares_weights()
+        return build(part, builder), builder.weights
+
+    def _shares_weights(self) -> bool:
+        return True
+
     def _check_options(self) -> None:
         """If a model that does nothing fails to compile, the options are at fault."""
-        net = Network(self.builder())
+        builder = self.builder()
         try:
-            self.load(net.builder.finish([net.input("x", (1,), torch.float32)]).SerializeToString())
+            self.load(builder.finish([Network(builder).input("x", (1,), torch.float32)]), {})
         except EngineFailure as failure:
             raise Error(f"{failure}. Check the engine's options, such as `config`.") from failure
 
@@ -68,13 +85,13 @@ class CpuEngine(Engine):
 
     def why_in_float(self, layer: Node) -> str | None:
         """Why a layer whose operands are both quantized gets no int8 kernel, if that is known."""
-        integers = [x.args[0] for x in nodes_in(layer.args[:2])]
-        wide = any(value_of(x).dtype.itemsize > 1 for x in integers)
+        wide = any(value_of(operand(operand(layer, i))).dtype.itemsize > 1 for i in (0, 1))
         return "there are no kernels for 16-bit integers" if wide else None
 
     def int8_multiply_adds(self, part: GraphModule) -> int | None:
-        builder: Any = self.builder()
-        kernels = self.int8_kernels(build(part, builder).SerializeToString())
+        if not isinstance(builder := self.builder(), CpuBuilder):
+            return None
+        kernels = self.int8_kernels(*self._build(part, builder))
         return sum(product.multiply_adds for product in builder.products_in(kernels))
 
 
@@ -85,27 +102,22 @@ def quantized_layers(graph: GraphModule) -> list[Node]:
 
 @functools.cache
 def saturates(engine: type[CpuEngine]) -> bool:
-    """Try the engine's kernels on the largest operands.
+    """Whether the engine's uint8 × int8 kernels saturate here, when tried on the largest operands.
 
     The CPU's flags would not do: an engine may not use them, or may have been told not to.
     """
     builder = CpuBuilder(engine.name, saturates=False)
     net = Network(builder)
 
-    def grid(scale: float, dtype: torch.dtype) -> Grid:
-        info = torch.iinfo(dtype)
-        return Grid(torch.tensor(scale), torch.tensor(0), None, info.min, info.max, dtype)
+    def fake_quantize(x: Value, scale: float) -> Value:
+        grid = Grid.whole(torch.uint8, torch.tensor(scale))
+        return net.dequantize(net.quantize(x, grid), grid, torch.float32)
 
-    def rounded(x: Any, scale: float) -> Any:
-        to = grid(scale, torch.uint8)
-        return net.dequantize(net.quantize(x, to), to, torch.float32)
-
-    x = rounded(net.input("x", (1, 16, 4, 4), torch.float32), 1 / 255)
+    x = fake_quantize(net.input("x", (1, 16, 4, 4), torch.float32), 1 / 255)
     integers = net.constant(torch.full((16, 16, 1, 1), 127, dtype=torch.int8))
-    weight = net.dequantize(integers, grid(1 / 127, torch.int8), torch.float32)
+    weight = net.dequantize(integers, Grid.whole(torch.int8, torch.tensor(1 / 127)), torch.float32)
     window = Window((1, 1), (1, 1), (0, 0), (0, 0), (1, 1))
-    conv = rounded(net.emit(builder.conv, x.shape, x, weight, None, window, 1), 1 / 8)
+    conv = fake_quantize(net.emit(builder.conv, x.shape, x, weight, None, window, 1), 1 / 8)
     outputs = [torch.empty(1, 16, 4, 4, dtype=torch.float32, device="cpu")]
-    run = engine(threads=1).load(builder.finish([conv]).SerializeToString())
-    run([torch.ones_like(outputs[0])], outputs)
+    engine(threads=1).load(builder.finish([conv]), {})([torch.ones_like(outputs[0])], outputs)
     return bool((outputs[0] - 16).abs().max() > 1)

@@ -4,12 +4,11 @@ import dataclasses
 import math
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import onnx
 import torch
 
-from qfx.converters.builder import Value, Window
+from qfx.converters.builder import Size, Value, Window
 from qfx.converters.network import broadcast_shape
 from qfx.engines.onnx.builder import OnnxBuilder, window_attributes
 from qfx.ir.grid import Grid
@@ -31,13 +30,18 @@ def unsigned(grid: Grid) -> Grid:
     return dataclasses.replace(grid, dtype=torch.uint8, **shifted)
 
 
-def _saturates_at(grid: Grid, low: float, high: float) -> bool:
+def to_unsigned(integers: torch.Tensor) -> torch.Tensor:
+    """int8 plus 128, as uint8."""
+    return integers.view(torch.uint8) ^ 128
+
+
+def _clamp_is_redundant(x: Value, grid: Grid, low: float, high: float) -> bool:
     """Whether a Q gives the same integers with and without a clamp to these bounds before it."""
-    info = torch.iinfo(grid.dtype)
-    if info.bits > 8:  # OpenVINO can leave out such a Q, and the clamp must then still be there.
+    if grid.format.bits > 8:  # OpenVINO can leave out such a Q, and then needs the clamp.
         return False
-    lowest, highest = ((end - grid.zero_point) * grid.scale for end in (info.min, info.max))
-    return bool(((low < lowest + grid.scale / 4) & (high > highest - grid.scale / 4)).all())
+    whole = dataclasses.replace(grid, qmin=grid.format.min, qmax=grid.format.max)
+    (lowest, highest), margin = whole.limits(x.shape), grid.over(x.shape)[0] / 4
+    return bool(((low < lowest + margin) & (high > highest - margin)).all())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,7 +82,7 @@ class CpuBuilder(OnnxBuilder):
         return result
 
     def quantize(self, x: Value, grid: Grid) -> str:
-        while x.handle in self._clamps and _saturates_at(grid, *self._clamps[x.handle][1]):
+        while x.handle in self._clamps and _clamp_is_redundant(x, grid, *self._clamps[x.handle][1]):
             x = self._clamps[x.handle][0]  # Engines fuse less, or nothing, across a clamp.
         signed = super().quantize(x, grid)
         if grid.dtype == torch.int8:  # Both forms are built, and `finish` drops what is not read.
@@ -100,7 +104,7 @@ class CpuBuilder(OnnxBuilder):
         return self.node("Cast", moved, to=self._type(dtype))
 
     def name_outputs(self, outputs: Sequence[Value]) -> None:
-        """A Q's two forms can round a tie differently, so return the one that was computed with."""
+        """A Q's int8 and uint8 forms can round a tie differently, so return the one in use."""
 
         def as_read(x: Value) -> Value:
             if x.handle not in self._read_as_uint8:
@@ -139,15 +143,15 @@ class CpuBuilder(OnnxBuilder):
 
     def unsigned_constant(self, integers: Value, grid: Grid) -> str:
         assert integers.constant is not None
-        shifted = integers.constant.view(torch.uint8) ^ 128
-        return self.rounding("DequantizeLinear", self.constant(shifted), unsigned(grid))
+        shifted = self.constant(to_unsigned(integers.constant))
+        return self.rounding("DequantizeLinear", shifted, unsigned(grid))
 
     def products_in(self, kernels: Iterable[str]) -> set[Product]:
-        """Given for each kernel some text with the names of the nodes behind it."""
+        """The products that these kernels compute. Each is text with its ONNX nodes' names."""
         names = (name for text in kernels for name in re.findall(r"\w+:\d+|output_\d+", text))
         return {self.work[name] for name in names if name in self.work}
 
-    def _counted(self, name: str, *sizes: Any) -> str:
+    def _counted(self, name: str, *sizes: Size) -> str:
         self.work[name] = Product(name, self.label, math.prod(sizes))
         return name
 

@@ -2,9 +2,9 @@
 
 import dataclasses
 import importlib.util
+import io
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 from typing import ClassVar
 
@@ -19,6 +19,7 @@ from qfx.engines.verify import unexplained_sqnr
 from qfx.errors import summary, warn
 from qfx.ir import conditions, qdq
 from qfx.ir.edit import readers, value_of
+from qfx.ir.grid import Grid
 from qfx.ir.module import Module
 from qfx.ir.roles import role_of
 from qfx.ir.signature import Input
@@ -60,25 +61,23 @@ def _verify(graph: Module, path: Path) -> None:
         warn(f"The file is not checked, as the graph rejects random inputs: {summary(error)}")
         return
     boundary_type = Network(OnnxBuilder()).boundary_type
-    with tempfile.TemporaryDirectory() as folder:
-        np.savez(Path(folder, "inputs"), *(x.to(boundary_type(x.dtype)).numpy() for x in inputs))
-        for engine in filter(importlib.util.find_spec, _ENGINES):
-            # In a process of its own, since an engine's fault may be a crash.
-            script = Path(__file__).with_name("run_file.py")
-            command = [sys.executable, "-P", str(script), engine, str(path), folder]
-            run = subprocess.run(command, capture_output=True, text=True, errors="replace")
-            if run.returncode:
-                last = run.stderr.strip().rpartition("\n")[2][:200]
-                problem = "crashes" if run.returncode < 0 else f"fails ({last})"
-            else:
-                outputs = list(map(torch.from_numpy, np.load(Path(folder, "out.npz")).values()))
-                if (sqnr := unexplained_sqnr(flat, inputs, outputs)) is None:
-                    continue
-                problem = f"is wrong, at {sqnr:.1f} dB from the graph"
-            warn(
-                f"On {engine}, the exported file {problem}. Run it on another engine, quantize for "
-                "this CPU with target='cpu', or use `qfx.lower`."
-            )
+    np.savez(given := io.BytesIO(), *(x.to(boundary_type(x.dtype)).numpy() for x in inputs))
+    for engine in filter(importlib.util.find_spec, _ENGINES):
+        # In a process of its own, since an engine's fault may be a crash.
+        command = [sys.executable, "-P", str(Path(__file__).with_name("run_file.py"))]
+        run = subprocess.run([*command, engine, path], input=given.getvalue(), capture_output=True)
+        if run.returncode:
+            last = run.stderr.decode(errors="replace").strip().rpartition("\n")[2][:200]
+            problem = "crashes" if run.returncode < 0 else f"fails ({last})"
+        else:
+            arrays = np.load(io.BytesIO(run.stdout)).values()
+            if (sqnr := unexplained_sqnr(flat, inputs, [*map(torch.from_numpy, arrays)])) is None:
+                continue
+            problem = f"is wrong, at {sqnr:.1f} dB from the graph"
+        warn(
+            f"On {engine}, the exported file {problem}. Run it on another engine, quantize for "
+            "this CPU with target='cpu', or use `qfx.lower`."
+        )
 
 
 def _without_signature(graph: Module) -> torch.fx.Graph:
@@ -106,11 +105,11 @@ def _made_up_inputs(graph: Module) -> list[torch.Tensor]:
 
 
 def _calibrated_range(node: Node) -> tuple[float, float] | None:
-    """The middle half of what the first Q takes, since real data is seldom at its ends."""
+    """The middle half of the first Q's range, since real data is seldom at its ends."""
     for user in readers(node):
-        if user.target is qdq.Q:
-            scale, zero_point, low, high = map(float, user.args[1:5])  # type: ignore[arg-type]
-            return (low - zero_point) * scale / 2, (high - zero_point) * scale / 2
+        if user.target is qdq.Q and (grid := Grid.of(user)):
+            low, high = grid.limits(())
+            return float(low) / 2, float(high) / 2
         moves = role_of(user) in ("reshape", "select") and torch.is_tensor(value_of(user))
         if moves and (found := _calibrated_range(user)):
             return found

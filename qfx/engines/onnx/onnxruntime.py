@@ -1,37 +1,44 @@
 """ONNX Runtime."""
 
+import copy
 import dataclasses
 import functools
 import os
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 import onnx
 import torch
-from torch.fx import GraphModule, Node
+from google.protobuf.message import DecodeError
+from onnx import helper
+from torch.fx import Node
 
-from qfx.converters import Builder
 from qfx.engines import forking
 from qfx.engines.base import EngineFailure
-from qfx.engines.onnx.builder import OnnxBuilder
-from qfx.engines.onnx.cpu import CpuEngine, saturates
+from qfx.engines.onnx.builder import TYPES, OnnxBuilder
+from qfx.engines.onnx.cpu import CpuEngine, Weights, saturates
 from qfx.engines.onnx.onnxruntime_builder import OnnxRuntimeBuilder
 from qfx.errors import Error, require, summary
 from qfx.ir.roles import role_of
+from qfx.ir.types import Handle
 
 _CPU = "CPUExecutionProvider"
-# By default it quantizes the float input of a layer whose weights alone are int8.
-_CONFIG = {"session.qdq_matmulnbits_accuracy_level": "1"}
-# This one turns a linear layer into a float Gemm before the rules for Q/DQ have seen it.
+_CONFIG = {
+    # By default ONNX Runtime quantizes the float input of a layer whose weights alone are int8.
+    "session.qdq_matmulnbits_accuracy_level": "1",
+    # And it copies external data that is given in memory.
+    "session.use_external_initializer_file_buffers_directly": "1",
+}
+# This optimizer turns a linear layer into a float Gemm before the rules for Q/DQ have seen it.
 _DISABLED = ["MatMulAddFusion"]
 _INT8_KERNELS = "QLinearConv ConvInteger QGemm QLinearMatMul MatMulInteger MatMulIntegerToFloat"
 _INT8_KERNELS += " DynamicQuantizeMatMul"
 
 
 @functools.cache
-def runtime() -> Any:
+def runtime() -> ModuleType:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     module = require("onnxruntime", "The onnxruntime engine")
     module.disable_telemetry_events()
@@ -39,7 +46,7 @@ def runtime() -> Any:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class OnnxRuntime(CpuEngine):
+class OnnxRuntime(CpuEngine["Session"]):
     """Options of ONNX Runtime.
 
     Attributes:
@@ -49,7 +56,7 @@ class OnnxRuntime(CpuEngine):
     """
 
     provider: str = _CPU
-    provider_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    provider_options: Mapping[str, object] = dataclasses.field(default_factory=dict)
     config: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     name = "onnxruntime"
@@ -66,13 +73,32 @@ class OnnxRuntime(CpuEngine):
             )
         object.__setattr__(self, "provider", found)
 
-    def builder(self) -> Builder:
+    def builder(self) -> OnnxBuilder:
         if self.provider != _CPU:
             return OnnxBuilder()
         return OnnxRuntimeBuilder(self.name, saturates(OnnxRuntime))
 
-    def load(self, model: bytes | str, optimized: Path | None = None) -> "Session":
+    def _shares_weights(self) -> bool:
+        """Other providers copy the weights to their device, and older versions always copy."""
+        able = hasattr(runtime().SessionOptions, "add_external_initializers_from_files_in_memory")
+        return able and self.provider == _CPU
+
+    def load(
+        self,
+        model: onnx.ModelProto | str,
+        weights: Weights | None = None,
+        optimized: Path | None = None,
+    ) -> "Session":
+        """`model` may also be a file's path. The optimized graph is written to `optimized`."""
+        source, files = (
+            (model, {}) if isinstance(model, str) else _with_external_data(model, weights or {})
+        )
         options = runtime().SessionOptions()
+        if files:
+            arrays = [x.numpy() for x in files.values()]
+            options.add_external_initializers_from_files_in_memory(
+                list(files), arrays, [x.nbytes for x in arrays]
+            )
         options.intra_op_num_threads = self.threads or torch.get_num_threads()
         options.log_severity_level = 3
         options.optimized_model_filepath = str(optimized or "")
@@ -81,18 +107,26 @@ class OnnxRuntime(CpuEngine):
         providers = [(self.provider, {k: str(v) for k, v in self.provider_options.items()})]
         try:
             session = runtime().InferenceSession(
-                model, options, providers, enable_fallback=False, disabled_optimizers=_DISABLED
+                source, options, providers, enable_fallback=False, disabled_optimizers=_DISABLED
             )
         except Exception as error:  # Its errors have no common class.
             raise _failure("compile", error) from error
         if session.get_providers()[0] != self.provider:
             raise Error(f"{self.provider} did not start. Check its driver and its options.")
-        return Session(session)
+        return Session(session, files)
 
-    def int8_kernels(self, model: bytes) -> list[str]:
-        with tempfile.TemporaryDirectory() as folder:
-            self.load(model, optimized := Path(folder, "optimized.onnx"))
-            nodes = onnx.load(optimized).graph.node
+    def int8_kernels(self, model: onnx.ModelProto, weights: Weights) -> list[str]:
+        """ONNX Runtime shows its optimized graph only in a file."""
+        try:
+            with tempfile.TemporaryDirectory() as folder:
+                self.load(model, weights, path := Path(folder, "optimized.onnx"))
+                nodes = onnx.load(path).graph.node
+        except (OSError, EngineFailure, DecodeError) as error:
+            self.load(model, weights)  # If this fails too, the model is at fault.
+            raise Error(
+                "Cannot list ONNX Runtime's kernels, as its optimized model cannot be written to "
+                f"{tempfile.tempdir or 'a temporary folder'}. Free some space there, or set TMPDIR."
+            ) from error
         return [node.name for node in nodes if node.op_type in _INT8_KERNELS.split()]
 
     def why_in_float(self, layer: Node) -> str | None:
@@ -102,8 +136,21 @@ class OnnxRuntime(CpuEngine):
             return "it has no int8 transposed convolution"
         return super().why_in_float(layer)
 
-    def int8_multiply_adds(self, part: GraphModule) -> int | None:
-        return super().int8_multiply_adds(part) if self.provider == _CPU else None
+
+def _with_external_data(model: onnx.ModelProto, weights: Weights) -> tuple[bytes, Weights]:
+    """The model with each weight as an initializer in a file of its own, and those files."""
+    model, files = copy.deepcopy(model), dict[str, torch.Tensor]()
+    for name, x in weights.items():
+        order = sorted(range(x.ndim), key=x.stride, reverse=True)
+        stored = name if x.is_contiguous() else f"{name}.stored"
+        if stored != name:  # ONNX Runtime folds the transpose, and frees its copy after packing.
+            x, back = x.permute(order).contiguous(), [order.index(i) for i in range(x.ndim)]
+            model.graph.node.insert(0, helper.make_node("Transpose", [stored], [name], perm=back))
+        tensor = model.graph.initializer.add(name=stored, data_type=TYPES[x.dtype], dims=x.shape)
+        tensor.data_location = onnx.TensorProto.EXTERNAL
+        tensor.external_data.add(key="location", value=(file := f"weight_{len(files)}"))
+        files[file] = x
+    return model.SerializeToString(), files
 
 
 def _failure(verb: str, error: Exception) -> EngineFailure:
@@ -114,8 +161,8 @@ def _failure(verb: str, error: Exception) -> EngineFailure:
 class Session:
     """An inference session, which reads and writes PyTorch's memory directly."""
 
-    def __init__(self, session: Any) -> None:
-        self.session = session
+    def __init__(self, session: Handle, files: Weights) -> None:
+        self.session, self._files = session, files  # The session points into these.
         self._inputs = [x.name for x in session.get_inputs()]
         self._outputs = [x.name for x in session.get_outputs()]
         forking.owns_threads(self)

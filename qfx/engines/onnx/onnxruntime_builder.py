@@ -7,7 +7,7 @@ import torch
 
 from qfx.converters.builder import Value, Window
 from qfx.engines.onnx.builder import redirect, window_attributes
-from qfx.engines.onnx.cpu_builder import CpuBuilder, can_saturate, unsigned
+from qfx.engines.onnx.cpu_builder import CpuBuilder, can_saturate, to_unsigned, unsigned
 from qfx.ir.grid import Grid
 
 
@@ -17,7 +17,7 @@ class OnnxRuntimeBuilder(CpuBuilder):
         self._integer_convs: dict[str, str] = {}
 
     def exact(self, x: Value, integers: Value, grid: Grid) -> Value | str:
-        """Its uint8 × uint8 kernels widen to 16 bits first."""
+        """ONNX Runtime's uint8 × uint8 kernels widen to 16 bits first."""
         signed_constant = integers.constant is not None and grid.dtype == torch.int8
         return self.unsigned_constant(integers, grid) if signed_constant else x
 
@@ -33,30 +33,29 @@ class OnnxRuntimeBuilder(CpuBuilder):
         if data is None or not (self.saturates and can_saturate(data.T, grid, 0)):
             return super().integer_weights(stored, grid)
         middle = unsigned(grid).zero_point.to(torch.uint8)
-        return self.constant(data.view(torch.uint8) ^ 128), self.constant(middle)
+        return self.constant(to_unsigned(data)), self.constant(middle)
 
     def conv(self, x: Value, weight: Value, bias: Value | None, window: Window, groups: int) -> str:
-        """Its fastest kernel needs a quantized result, so also build one that gives floats."""
+        """QLinearConv needs a quantized result, so also build a ConvInteger for a float one."""
         conv = super().conv(x, weight, bias, window, groups)
         if not (x.source and weight.source) or x.source[0].constant is not None:
             return conv
         (data, grid), (stored, weight_grid) = self.integers(*x.source), weight.source
         plain = grid.dtype == torch.uint8 and grid.axis is None and weight_grid.axis in (None, 0)
-        if not plain or weight_grid.dtype != torch.int8 or weight_grid.zero_point.any():
-            return conv
-        if stored.constant is None:
+        symmetric = weight_grid.dtype == torch.int8 and not weight_grid.zero_point.any()
+        if not (plain and symmetric) or stored.constant is None:
             return conv
         weights, middle = stored.constant, torch.tensor(0, dtype=torch.int8)
         if self.saturates and can_saturate(weights, weight_grid, 0):
-            weights, middle = weights.view(torch.uint8) ^ 128, torch.tensor(128, dtype=torch.uint8)
+            weights, middle = to_unsigned(weights), torch.tensor(128, dtype=torch.uint8)
         constants = map(self.constant, (weights, grid.zero_point.to(torch.uint8), middle))
         sums = self.node("ConvInteger", data, *constants, group=groups, **window_attributes(window))
         self.work[sums] = self.work[conv]
-        channels = (-1,) + (1,) * len(window.kernel)
-        scale = self.constant((grid.scale * weight_grid.scale).reshape(channels))
+        scale = self.constant(grid.scale * weight_grid.over(weight.shape[1:])[0])
         result = self.node("Mul", self.node("Cast", sums, to=onnx.TensorProto.FLOAT), scale)
         if bias is not None:
-            result = self.node("Add", result, self.node("Reshape", bias, self._integers(channels)))
+            channels = self._integers((-1,) + (1,) * len(window.kernel))
+            result = self.node("Add", result, self.node("Reshape", bias, channels))
         self._integer_convs[conv] = result
         return conv
 

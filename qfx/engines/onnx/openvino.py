@@ -5,37 +5,39 @@ import functools
 import os
 import queue
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from types import ModuleType
 
+import onnx
 import torch
 from torch.fx import GraphModule, Node
 
-from qfx.converters import build
 from qfx.engines import forking
-from qfx.engines.base import EngineFailure, Runner
+from qfx.engines.base import EngineFailure
 from qfx.engines.cache import cached, fingerprint
-from qfx.engines.onnx.cpu import CpuEngine, quantized_layers, saturates
+from qfx.engines.onnx.builder import TYPES
+from qfx.engines.onnx.cpu import CpuEngine, Weights, quantized_layers, saturates
 from qfx.engines.onnx.cpu_builder import Product, can_saturate
 from qfx.engines.onnx.openvino_builder import OpenVinoBuilder
 from qfx.errors import Error, require, warn
 from qfx.formats.atomic import PathLike
-from qfx.ir.edit import arguments, constant_of
+from qfx.ir.edit import arguments, constant_of, operand
 from qfx.ir.grid import Grid
 from qfx.ir.origin import describe
 from qfx.ir.roles import role_of
+from qfx.ir.types import Handle
 
 _PRECISIONS = {"float32": "f32", "bfloat16": "bf16"}
 _PRODUCTS = ("Convolution", "Deconvolution", "FullyConnected", "MatMul", "Subgraph")
 
 
 @functools.cache
-def _openvino() -> Any:
+def _openvino() -> ModuleType:
     os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
     return require("openvino", "The openvino engine")
 
 
-def _core() -> Any:
-    """A new one for each program.
+def _core() -> Handle:
+    """A new core for each program.
 
     A core keeps the threads of a freed program for the next, and a forked child has none of them.
     """
@@ -43,7 +45,7 @@ def _core() -> Any:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class OpenVINO(CpuEngine):
+class OpenVINO(CpuEngine["Program"]):
     """Options of the default CPU engine.
 
     Attributes:
@@ -53,7 +55,7 @@ class OpenVINO(CpuEngine):
     """
 
     precision: str = "float32"
-    config: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    config: Mapping[str, object] = dataclasses.field(default_factory=dict)
     cache_dir: PathLike | None = None
 
     name = "openvino"
@@ -69,27 +71,27 @@ class OpenVINO(CpuEngine):
     def builder(self) -> OpenVinoBuilder:
         return OpenVinoBuilder(self.name, saturates(OpenVINO))
 
-    def _properties(self) -> dict[str, Any]:
+    def _properties(self) -> dict[str, object]:
         return {
             "PERFORMANCE_HINT": "LATENCY",
             "INFERENCE_PRECISION_HINT": _PRECISIONS[self.precision],
             "INFERENCE_NUM_THREADS": self.threads or torch.get_num_threads(),
-            # Otherwise it quantizes the inputs of layers that the graph keeps in float.
+            # Otherwise OpenVINO quantizes the inputs of layers that the graph keeps in float.
             "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
             **self.config,
         }
 
-    def load(self, model: bytes) -> "Program":
+    def load(self, model: onnx.ModelProto, weights: Weights) -> "Program":
         core = _core()
         try:
-            return Program(core.compile_model(core.read_model(model), "CPU", self._properties()))
+            network = _read(core, model, weights)
+            return Program(core.compile_model(network, "CPU", self._properties()), weights)
         except RuntimeError as error:
             raise _failure("compile", error) from error
 
-    def compile(self, part: GraphModule) -> Runner:
-        def make() -> Any:
-            builder = self.builder()
-            program: Any = self._load_part(build(part, builder).SerializeToString())
+    def compile(self, part: GraphModule) -> "Program":
+        def make() -> Program:
+            program = self._compile(part, builder := self.builder())
             kernels = [builder.products_in([names]) for names in program.int8_kernels()]
             self._warn_of_float_kernels(part, kernels)
             return program
@@ -100,7 +102,7 @@ class OpenVINO(CpuEngine):
 
         def restore(data: bytes) -> Program:
             try:
-                return Program(_core().import_model(data, "CPU", self._properties()))
+                return Program(_core().import_model(data, "CPU", self._properties()), {})
             except RuntimeError as error:
                 raise Error(str(error)) from error
 
@@ -110,28 +112,28 @@ class OpenVINO(CpuEngine):
         key = fingerprint(part, _openvino().__version__, machine, self._properties())
         return cached(self.cache_dir, key, make_and_serialize, restore)
 
-    def int8_kernels(self, model: bytes) -> Iterator[str]:
-        return self.load(model).int8_kernels()
+    def int8_kernels(self, model: onnx.ModelProto, weights: Weights) -> Iterator[str]:
+        return self.load(model, weights).int8_kernels()
 
     def why_in_float(self, layer: Node) -> str | None:
         if reason := super().why_in_float(layer):
             return reason
-        x: Any = layer.args[0]
-        if isinstance(x.args[1], Node) and x.args[1].op == "call_function":
+        first, second = (Grid.of(operand(layer, i)) for i in (0, 1))
+        if first is None or second is None:
             return "its input's scale is found at run time. Use engine='onnxruntime'"
-        if saturates(OpenVINO) and _too_wide(layer):
+        if saturates(OpenVINO) and _too_wide(layer, second):
             return (
                 "its integers are too large for this CPU's int8 kernels, which would saturate. "
                 "Quantize with target='cpu-avx2', or use engine='onnxruntime'"
             )
         if role_of(layer) == "conv_transpose":
-            from_zero = x.args[2] == torch.iinfo(x.args[-1]).min
+            from_zero = first.axis is None and first.zero_point == first.format.min
             if not from_zero or arguments(layer)["groups"] > 1:
                 return "its int8 transposed convolution takes no groups and no negative inputs"
         return None
 
     def _warn_of_float_kernels(self, part: GraphModule, kernels: list[set[Product]]) -> None:
-        """Its choice of kernels also depends on sizes and on the CPU, so read it back."""
+        """OpenVINO's choice of kernels also depends on sizes and on the CPU, so read it back."""
         unforeseen = (describe(x) for x in quantized_layers(part) if not self.why_in_float(x))
         found = {product.layer for products in kernels for product in products}
         slow = [layer for layer in dict.fromkeys(unforeseen) if layer not in found]
@@ -143,31 +145,45 @@ class OpenVINO(CpuEngine):
             )
 
 
+def _read(core: Handle, model: onnx.ModelProto, weights: Weights) -> Handle:
+    """Parse the weights as inputs, then put constants over PyTorch's memory in their places."""
+    for name, x in weights.items():
+        model.graph.input.append(onnx.helper.make_tensor_value_info(name, TYPES[x.dtype], x.shape))
+    network = core.read_model(model.SerializeToString())
+    for parameter, x in zip(
+        network.get_parameters()[::-1], [*weights.values()][::-1], strict=False
+    ):
+        data = _openvino().Tensor(x.contiguous().numpy(), shared_memory=True)
+        constant = _openvino().op.Constant(data, shared_memory=x.is_contiguous())
+        parameter.output(0).replace(constant.output(0))
+        network.remove_parameter(parameter)
+    return network
+
+
 def _failure(verb: str, error: RuntimeError) -> EngineFailure:
     cause = str(error).strip().splitlines()[-1][:200].rstrip(". ")
     return EngineFailure(f"OpenVINO could not {verb} the part that holds it: {cause}")
 
 
-def _too_wide(layer: Node) -> bool:
-    operand: Any = layer.args[1]
-    integers, role = constant_of(operand.args[0]), role_of(layer)
+def _too_wide(layer: Node, grid: Grid) -> bool:
+    integers, role = constant_of(operand(operand(layer, 1))), role_of(layer)
     if integers is not None and role == "matmul" and integers.ndim == 2:
         integers, role = integers.T, "linear"
-    grid = Grid(torch.ones(()), torch.zeros(()), None, *operand.args[-3:])
     return can_saturate(integers, grid, 0 if role in ("conv", "linear") else None)
 
 
 class Program:
     """A compiled model, which reads and writes PyTorch's memory directly."""
 
-    def __init__(self, compiled: Any) -> None:
+    def __init__(self, compiled: Handle, weights: Weights) -> None:
         self.compiled = compiled
+        self._weights = [x for x in weights.values() if x.is_contiguous()]  # It points into these.
         self._tensor = _openvino().Tensor
-        self._idle: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._idle: queue.SimpleQueue[Handle] = queue.SimpleQueue()
         forking.owns_threads(self)
 
     def int8_kernels(self) -> Iterator[str]:
-        """For each int8 product that it runs, the names of the nodes behind it."""
+        """For each int8 convolution or matrix product, the names of its ONNX nodes."""
         for op in self.compiled.get_runtime_model().get_ops():
             types = [port.get_element_type().get_type_name() for port in op.inputs()[:2]]
             if sum(name in ("u8", "i8") for name in types) == 2:

@@ -1,10 +1,9 @@
 """A script that runs an ONNX file with an engine's default settings. It imports nothing of qfx.
 
-usage: python run_file.py ENGINE FILE FOLDER
-
-It reads FOLDER/inputs.npz, and writes FOLDER/out.npz.
+usage: python run_file.py ENGINE FILE < inputs.npz > outputs.npz
 """
 
+import io
 import os
 import sys
 from pathlib import Path
@@ -12,14 +11,16 @@ from pathlib import Path
 import numpy as np
 
 
-def main(engine: str, file: str, folder: str) -> None:
+def main(engine: str, file: str) -> None:
     os.environ.update(OPENVINO_TELEMETRY_OPTOUT="1", ORT_DISABLE_TELEMETRY="1")
-    inputs = list(np.load(Path(folder, "inputs.npz")).values())
+    inputs = list(np.load(io.BytesIO(sys.stdin.buffer.read())).values())
+    stdout = os.dup(1)
+    os.dup2(2, 1)  # Whatever an engine prints must not mix with the outputs.
     if engine == "openvino":
         import openvino
 
         core, model = openvino.Core(), Path(file).read_bytes()
-        # Left to itself it rounds floats further, which is a choice and not a fault.
+        # By default OpenVINO lowers the precision of floats, which is a choice and not a fault.
         exact = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
         outputs = core.compile_model(core.read_model(model), "CPU", exact)(inputs).to_tuple()
     else:
@@ -28,7 +29,8 @@ def main(engine: str, file: str, folder: str) -> None:
         session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
         names = [x.name for x in session.get_inputs()]
         outputs = session.run(None, dict(zip(names, inputs, strict=True)))
-    np.savez(Path(folder, "out"), *outputs)
+    with open(stdout, "wb") as pipe:
+        np.savez(pipe, *outputs)
 
 
 if __name__ == "__main__":
