@@ -1,4 +1,4 @@
-"""Noticing any change to a `.qfx` file."""
+"""The checksum of a `.qfx` file, and the checks that make up for version 1's weaker one."""
 
 import hashlib
 import json
@@ -10,20 +10,20 @@ import safetensors.torch
 import torch
 
 from qfx.ir import qdq
-from qfx.ir.edit import nodes_in, value_of
+from qfx.ir.edit import arguments, nodes_in, value_of
 from qfx.ir.module import Module
 from qfx.ir.origin import describe
 from qfx.ir.roles import WEIGHTED, role_of
 
 KEY = "qfx.sha256"
 BLANK = "0" * 64
-"""What stands in the checksum's place while the file is summed."""
+"""What stands in the checksum's place while the file is hashed."""
 
 _MISMATCH = "its checksum does not match its contents"
 
 
 def seal(path: Path) -> None:
-    """Put the sum of all of a file's bytes in the place of its blank checksum."""
+    """Replace a file's blank checksum with the SHA-256 of all its bytes."""
     with path.open("r+b") as file:
         place, _, digest = _sum(file)
         file.seek(place)
@@ -38,6 +38,7 @@ def check(path: Path) -> None:
 
 
 def _sum(file: IO[bytes]) -> tuple[int, bytes, bytes]:
+    """The checksum's offset, its stated value and its right value."""
     head = file.read(8)
     head += file.read(int.from_bytes(head, "little"))
     before, key, after = head.partition(f'"{KEY}":"'.encode())
@@ -55,7 +56,7 @@ def version_1_sum(text: str, tensors: dict[str, torch.Tensor]) -> str:
 
 
 def check_version_1(metadata: dict[str, str], tensors: dict[str, torch.Tensor]) -> None:
-    """Its sum leaves out the header, so check that apart. `tensors` is in the file's order."""
+    """Its checksum omits the header, so check that too. `tensors` is in the file's order."""
     if metadata.get(KEY) != version_1_sum(metadata["qfx.graph"], tensors):
         raise ValueError(_MISMATCH)
     if len(metadata) != 3 or tensors.keys() != set(map(str, range(len(tensors)))):
@@ -69,13 +70,13 @@ def check_version_1(metadata: dict[str, str], tensors: dict[str, torch.Tensor]) 
 
 
 def check_version_1_operands(module: Module) -> None:
-    """What kernels demand of dtypes and shapes, and working out shapes does not check."""
+    """Check what kernels demand of dtypes and shapes, but shape inference does not."""
     for node in module.graph.nodes:
         operands = [value_of(x) for x in nodes_in(node.args)]
         if qdq.is_qdq(node) and "per_channel" in str(node.target):
             x, scale, *zero_point = operands
             fits = scale.is_floating_point() and all(z.dtype != torch.float64 for z in zero_point)
-            fits &= all(y.shape == (x.shape[node.args[3]],) for y in operands[1:])
+            fits &= all(y.shape == (x.shape[arguments(node)["axis"]],) for y in operands[1:])
         elif role_of(node) in WEIGHTED or str(node.target).endswith("_norm.default"):
             tensors = [x for x in operands if isinstance(x, torch.Tensor)]
             fits = len({x.is_floating_point() for x in tensors}) <= 1

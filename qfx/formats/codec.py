@@ -7,21 +7,25 @@ import math
 import operator
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
+from torch.fx.node import Argument
 
 from qfx.errors import Error
 from qfx.formats import limits
-from qfx.ir.edit import schema_of
+from qfx.ir.edit import literal, parameter_names, schema_of
 from qfx.ir.signature import Input, Signature
 from qfx.ir.spec import Spec
 from qfx.ir.tree import Tree
+from qfx.ir.types import Function, Handle, Runtime
 from qfx.targets import Target
 
+Json = Mapping[str, Handle]
+"""An object from `parse`. Readers index it unchecked, and report any exception as damage."""
+
 _OPERATORS = "getitem add sub mul truediv floordiv mod pow neg eq ne lt le gt ge and_ or_"
-_FUNCTIONS: dict[str, Any] = {
+_FUNCTIONS: dict[str, Function] = {
     f"{module.__name__}.{name}": getattr(module, name)
     for module, names in (
         (operator, _OPERATORS),
@@ -45,22 +49,20 @@ _ENUMS = {
 _STANDARD = {"tuple": tuple, "list": list, "dict": dict, "OrderedDict": collections.OrderedDict}
 
 
-def op_name(op: Any, in_place: bool = False) -> str | None:
+def op_name(op: object, in_place: bool = False) -> str | None:
     """The name that a file has for an op, or None if a file may not hold it."""
     if not isinstance(op, torch._ops.OpOverload):
         return next((name for name, known in _FUNCTIONS.items() if known is op), None)
-    schema = op._schema
     if op.namespace not in ("aten", "quantized_decomposed", "torchvision"):
         return None
     # The dispatcher has kernels on tensors. The rest of `aten` is TorchScript's Python runtime.
     if not torch._C._dispatch_has_kernel(op.name()) or _FORBIDDEN.match(op._opname):
         return None
-    return (
-        str(op) if in_place or op is torch.ops.aten.copy_.default or not schema.is_mutable else None
-    )
+    allowed = in_place or op is torch.ops.aten.copy_.default or not op._schema.is_mutable
+    return str(op) if allowed else None
 
 
-def op_named(name: str, in_place: bool = False) -> Any:
+def op_named(name: str, in_place: bool = False) -> Function:
     op = _FUNCTIONS.get(name)
     if op is None and (match := re.fullmatch(r"(\w+)\.(\w+)\.(\w+)", name, re.ASCII)):
         namespace, base, overload = match.groups()
@@ -75,17 +77,21 @@ def op_named(name: str, in_place: bool = False) -> Any:
     return op
 
 
-def check_call(node: Node) -> None:
-    """Python's operators take any object, so hold them to nodes and numbers."""
-    if schema_of(node) is None:
-        operands: Any = node.args[0] if node.target is torch.sym_sum else node.args
+def add_call(graph: Graph, op: Function, args: Sequence[Argument], kwargs: Json) -> Node:
+    """Add a file's call. Keywords reach the generated code, so they are taken from the schema."""
+    node = graph.call_function(op, tuple(args))
+    known = {name: name for name in parameter_names(node)}
+    node.kwargs = {known[name]: value for name, value in kwargs.items()}
+    if schema_of(node) is None:  # Python's operators take any object.
+        operands = literal(node, 0) if op is torch.sym_sum else args
         if not all(isinstance(x, Node | int | float) for x in operands):
-            raise ValueError(f"it gives {node.target!r} something other than numbers")
-        if node.target is operator.pow and abs(node.args[1]) > 64:  # type: ignore[arg-type, operator]
+            raise ValueError(f"it gives {op!r} something other than numbers")
+        if op is operator.pow and abs(literal(node, 1)) > 64:
             raise ValueError("it raises a size to a power above 64")
+    return node
 
 
-def encode(item: Any, nodes: Mapping[Node, int]) -> Any:
+def encode(item: object, nodes: Mapping[Node, int]) -> object:
     """Plain JSON values stand for themselves, and anything else is `{tag: contents}`."""
     if isinstance(item, float) and not math.isfinite(item):
         return {"float": repr(item)}
@@ -94,7 +100,7 @@ def encode(item: Any, nodes: Mapping[Node, int]) -> Any:
     if isinstance(item, Node):
         return {"node": nodes[item]}
     if isinstance(item, list):
-        limits.check(len(item), limits.MAX_ITEMS, "items in a list")
+        limits.check_items(len(item))
         return [encode(part, nodes) for part in item]
     if isinstance(item, tuple):
         return {"tuple": encode(list(item), nodes)}
@@ -106,7 +112,7 @@ def encode(item: Any, nodes: Mapping[Node, int]) -> Any:
         return {"torch": str(item)}
     if isinstance(item, torch.device):
         return {"device": None}
-    if type(item) in _CLASSES.values():
+    if dataclasses.is_dataclass(item) and type(item) in _CLASSES.values():
         fields = {field.name: getattr(item, field.name) for field in dataclasses.fields(item)}
         if isinstance(item, Tree) and item.kind != "constant":
             fields["value"] = next((k for k, v in _STANDARD.items() if v is item.value), None)
@@ -119,17 +125,17 @@ def encode(item: Any, nodes: Mapping[Node, int]) -> Any:
     )
 
 
-def parse(text: str | bytearray) -> Any:
+def parse(text: str | bytearray) -> Json:
     try:
         return json.loads(text)
     except RecursionError:
         raise limits.PastLimit(f"{limits.MAX_DEPTH} levels of nesting") from None
 
 
-def decode(data: Any, nodes: Sequence[Node], depth: int = 0) -> Any:
+def decode(data: object, nodes: Sequence[Node], depth: int = 0) -> Runtime:
     limits.check(depth := depth + 1, limits.MAX_DEPTH, "levels of nesting")
     if isinstance(data, list):
-        limits.check(len(data), limits.MAX_ITEMS, "items in a list")
+        limits.check_items(len(data))
         return [decode(part, nodes, depth) for part in data]
     if not isinstance(data, dict):
         return data

@@ -3,8 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Collection, Iterable, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import torch
 from torch.fx import Node
@@ -14,6 +13,7 @@ from qfx.errors import Error
 from qfx.ir.edit import parameter_names, schema_of, value_of
 from qfx.ir.module import Module
 from qfx.ir.shapes import example_size
+from qfx.ir.types import Function, Runtime
 
 MAX_FILE_BYTES = 16 << 30
 MAX_HEADER_BYTES = 64 << 20
@@ -40,19 +40,27 @@ def check(count: float, limit: int, what: str) -> None:
         raise PastLimit(f"{limit:,} {what}")
 
 
-def check_shape(shape: Sequence[Any]) -> None:
+def check_nodes(count: int) -> None:
+    check(count, MAX_NODES, "nodes and results")
+
+
+def check_items(count: int) -> None:
+    check(count, MAX_ITEMS, "items in a list")
+
+
+def check_shape(shape: Sequence[int | torch.SymInt]) -> None:
     check(len(shape), MAX_RANK, "axes of a tensor")
     # An empty tensor's other axes can still be looped over.
     check(math.prod(max(example_size(n), 1) for n in shape), MAX_ELEMENTS, "elements of a tensor")
 
 
-def check_sizes(sizes: Collection[Any]) -> None:
+def check_sizes(sizes: Collection[object]) -> None:
     check(len(sizes), MAX_RANK * 2, "sizes in a list")
     for size in sizes:
         _check_number(size)
 
 
-def check_conditions(conditions: Iterable[Any]) -> None:
+def check_conditions(conditions: Iterable[object]) -> None:
     pending, terms = list(conditions), 0
     while pending:
         terms += 1
@@ -69,14 +77,14 @@ def check_values(module: Module) -> None:
     for node in module.graph.nodes:
         values = tree_leaves(value_of(node))
         check(len(values), MAX_ITEMS, "results of one op")
-        check(total := total + max(len(values), 1), MAX_NODES, "nodes and results")
+        check_nodes(total := total + max(len(values), 1))
         for value in values:
             if isinstance(value, torch.Tensor):
                 check_shape(value.shape)
 
 
 def infer_shapes(module: Module, device: torch.device | None = None) -> None:
-    """Work out a loaded graph's shapes. Without data, a few ops can still take any time."""
+    """Infer a loaded graph's shapes, bounding the ops that can be slow even on fake tensors."""
     for x in module.signature.inputs:
         check_shape(x.shape)
     counted = [len(module.graph.nodes)]
@@ -101,21 +109,21 @@ def _is_unbounded(node: Node) -> bool:
     )
 
 
-def _guarded(op: Any, names: list[str], counted: list[int]) -> Any:
+def _guarded(op: Runtime, names: list[str], counted: list[int]) -> Function:
     @functools.wraps(op, updated=())
-    def run(*args: Any, **kwargs: Any) -> Any:
+    def run(*args: object, **kwargs: object) -> object:
         if not names:
             return _arithmetic(op, args)
         count = _count(op._schema.name, dict(zip(names, args, strict=False)) | kwargs)
         check(count, MAX_ITEMS, "results of one op")
         counted[0] += max(count, 0)
-        check(counted[0], MAX_NODES, "nodes and results")
+        check_nodes(counted[0])
         return op(*args, **kwargs)
 
     return run
 
 
-def _count(name: str, given: dict[str, Any]) -> int:
+def _count(name: str, given: Mapping[str, Runtime]) -> int:
     """At most how many results an op makes, or steps it takes, beyond one for each operand."""
     for key in (_REPEATS.get(name, ""), "sections", "chunks"):
         if key in given:
@@ -129,7 +137,7 @@ def _count(name: str, given: dict[str, Any]) -> int:
     return -(-size // max(example_size(step), 1))
 
 
-def _arithmetic(op: Any, args: Any) -> Any:
+def _arithmetic(op: Function, args: Sequence[Runtime]) -> object:
     """Python's operators repeat lists, and its integers and SymPy's terms grow without end."""
     operands = args[0] if op is torch.sym_sum else args
     if any(isinstance(x, list | tuple) for x in operands):
@@ -143,6 +151,6 @@ def _arithmetic(op: Any, args: Any) -> Any:
     return result
 
 
-def _check_number(number: Any) -> None:
+def _check_number(number: object) -> None:
     if isinstance(number, int) and abs(number) > MAX_NUMBER:
         raise PastLimit("numbers up to 2^128")

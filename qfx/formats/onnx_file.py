@@ -3,8 +3,8 @@
 import collections
 import functools
 import math
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
@@ -67,22 +67,20 @@ def _check_counts(model: onnx.ModelProto) -> None:
         limits.check(depth, limits.MAX_DEPTH // 4, "levels of functions")
         return count(bodies[key], depth + 1)
 
-    def count(nodes: Any, depth: int) -> int:
-        limits.check(total := len(nodes), limits.MAX_NODES, "nodes and results")
+    def count(nodes: Sequence[onnx.NodeProto], depth: int) -> int:
+        limits.check_nodes(total := len(nodes))
         for node in nodes:
-            limits.check(
-                max(len(node.input), len(node.output)), limits.MAX_ITEMS, "items in a list"
-            )
+            limits.check_items(max(len(node.input), len(node.output)))
             key = (node.domain, node.op_type, node.overload)
             total += inlined(key, depth) if key in bodies else len(node.output[1:])
             total += sum(count(a.g.node, depth + 1) for a in node.attribute if a.HasField("g"))
-            limits.check(total, limits.MAX_NODES, "nodes and results")
+            limits.check_nodes(total)
         return total
 
     graph = model.graph
     count(graph.node, 0)
-    limits.check(len(graph.input) + len(graph.initializer), limits.MAX_NODES, "nodes and results")
-    limits.check(len(graph.output), limits.MAX_ITEMS, "items in a list")
+    limits.check_nodes(len(graph.input) + len(graph.initializer))
+    limits.check_items(len(graph.output))
 
 
 def _check_ops(graph: onnx.GraphProto, path: Path) -> None:
@@ -121,7 +119,7 @@ def read_tensor(tensor: onnx.TensorProto, path: Path) -> torch.Tensor:
         ) from error
 
 
-def read_attributes(node: onnx.NodeProto, path: Path) -> dict[str, Any]:
+def read_attributes(node: onnx.NodeProto, path: Path) -> dict[str, object]:
     found = {a.name: helper.get_attribute_value(a) for a in node.attribute}
     for name, value in found.items():
         if isinstance(value, bytes):

@@ -6,8 +6,8 @@ import inspect
 import keyword
 import math
 import re
+from collections.abc import Container, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
@@ -20,8 +20,9 @@ from qfx.errors import Error, summary
 from qfx.formats import limits
 from qfx.formats.atomic import PathLike
 from qfx.formats.onnx_file import read_attributes, read_model, read_tensor
-from qfx.formats.onnx_ops import ARITHMETIC, OPS, SIZE_OPS, Numbers, dtype_of
+from qfx.formats.onnx_ops import ARITHMETIC, OPS, SIZE_OPS, Numbers, Sizes, dtype_of
 from qfx.ir.edit import store
+from qfx.ir.types import Function, Runtime
 
 MAX_COMPUTED = 1 << 28
 """How many elements importing computes, in folded constants or in one tensor of a trial run."""
@@ -37,15 +38,19 @@ class OnnxInput:
 
 
 class Op(nn.Module):
-    """One node. Being a module gives it a name for `exclude=` and for reports."""
+    """One node. Being a module gives it a name for `exclude=` and for reports.
 
-    def __init__(self, node: onnx.NodeProto, attributes: dict[str, Any], on_sizes: bool) -> None:
+    Attributes:
+        on_sizes: Whether it computes on the result of a `Shape`, and not on tensors.
+    """
+
+    def __init__(self, node: onnx.NodeProto, attributes: dict[str, object], on_sizes: bool) -> None:
         super().__init__()
         self.op, self.attributes, self.on_sizes = node.op_type, attributes, on_sizes
         self.inputs, self.outputs = list(node.input), list(node.output)
         self.label = f"{node.name or node.op_type!r} ({node.op_type})"
 
-    def forward(self, *operands: Any) -> Any:
+    def forward(self, *operands: object) -> object:
         try:
             result = (SIZE_OPS if self.on_sizes else OPS)[self.op](*operands, **self.attributes)
         except NotImplementedError as error:
@@ -77,7 +82,7 @@ class OnnxModel(nn.Module):
         self.inputs: dict[str, OnnxInput] = {}
         self._outputs = [x.name for x in graph.output]
         self._order: list[str] = []
-        self._numbers: dict[str, np.ndarray] = {}
+        self._numbers: dict[str, Sizes] = {}
         self._weights: dict[str, str] = {}
         self._traced_batch: int | None = None
         constants = {x.name: read_tensor(x, path) for x in graph.initializer}
@@ -101,11 +106,11 @@ class OnnxModel(nn.Module):
             raise Error(f"No node of {path} makes the tensor {min(missing)!r}. Export it again.")
 
     def _fold(self, op: Op, constants: dict[str, Tensor]) -> dict[str, Tensor]:
-        operands: list[Any] = [constants.get(name) for name in op.inputs]
+        operands: list[object] = [constants.get(name) for name in op.inputs]
         for i in _number_positions(op.op):
-            if i < len(operands) and operands[i] is not None:
-                limits.check(operands[i].numel(), limits.MAX_ITEMS, "items in a list")
-                operands[i] = operands[i].reshape(-1).tolist()
+            if i < len(operands) and isinstance(x := operands[i], Tensor):
+                limits.check_items(x.numel())
+                operands[i] = x.reshape(-1).tolist()
         if op.op not in ("Constant", "Shape", "Identity"):
             with FakeTensorMode(allow_non_fake_inputs=True):
                 self._foldable -= sum(x.numel() for x in _named(op, op(*operands)).values())
@@ -131,29 +136,29 @@ class OnnxModel(nn.Module):
     def _keep(self, constants: dict[str, Tensor]) -> None:
         """Store each constant in the forms that its users take: as numbers, or as a tensor."""
         tensors = dict.fromkeys(self._outputs)
-        for op in map(self._op, self._order):
+        for op in self._ops():
             for i, name in enumerate(op.inputs):
                 if name in constants and _takes_numbers(op, i, constants[name].ndim):
-                    limits.check(constants[name].numel(), limits.MAX_ITEMS, "items in a list")
+                    limits.check_items(constants[name].numel())
                     self._numbers[name] = constants[name].numpy().astype(object)
                 else:
                     tensors[name] = None
         for name in filter(constants.__contains__, tensors):
             self._weights[name] = store(self, name, constants[name].contiguous())
 
-    def _op(self, path: str) -> Any:
-        return self.get_submodule(path)
+    def _ops(self) -> list[Op]:
+        return [op for op in map(self.get_submodule, self._order) if isinstance(op, Op)]
 
-    def run(self, *args: Any, **kwargs: Any) -> Any:
+    def run(self, *args: Tensor, **kwargs: Tensor) -> Tensor | tuple[Tensor, ...]:
         given = inspect.signature(self.forward).bind(*args, **kwargs).arguments
-        values: dict[str, Any] = {}
+        values: dict[str, Runtime] = {}
         for parameter, declared in self.inputs.items():
             _check_shape(declared, given[parameter])
             values[declared.name] = given[parameter]
         batch = next(iter(values.values())).shape[0] if self._traced_batch else None
         for name, path in self._weights.items():
             values[name] = functools.reduce(getattr, path.split("."), self)
-        ops = list(map(self._op, self._order))
+        ops = self._ops()
         last_use = {name: op for op in ops for name in op.inputs}
         for op in ops:
             operands = [self._operand(op, i, values) for i in range(len(op.inputs))]
@@ -166,18 +171,18 @@ class OnnxModel(nn.Module):
         results = tuple(values[name] for name in self._outputs)
         return results[0] if len(results) == 1 else results
 
-    def _operand(self, op: Op, position: int, values: dict[str, Any]) -> Any:
+    def _operand(self, op: Op, position: int, values: dict[str, object]) -> Runtime:
         name = op.inputs[position]
         known = self._numbers.get(name)
         usable = known is not None and _takes_numbers(op, position, known.ndim)
-        value: Any = known if usable else values.get(name)
+        value = known if usable else values.get(name)
         if not isinstance(value, np.ndarray):
             return value
         if position in _number_positions(op.op):
             return value.reshape(-1).tolist()
         return value if op.on_sizes else value.item()
 
-    def _free_batch(self, op: Op, shape: list[Any], batch: Any) -> None:
+    def _free_batch(self, op: Op, shape: list[int], batch: int) -> None:
         """An exporter writes a fixed batch size into the first entry of a constant shape."""
         assert self._traced_batch
         constant = op.inputs[1] in self._numbers and op.inputs[0] not in self._weights
@@ -185,7 +190,7 @@ class OnnxModel(nn.Module):
             shape[0] = shape[0] // self._traced_batch * batch
 
     def _take_any_batch(self) -> None:
-        """Lift a fixed batch size, if two batches together give what they give one by one."""
+        """Make a fixed batch size dynamic, if two batches give the same together as one by one."""
         declared = self.inputs
         firsts = {x.shape[0] if x.shape else None for x in declared.values()}
         if len(firsts) != 1 or not (size := firsts.pop()):
@@ -205,7 +210,7 @@ class OnnxModel(nn.Module):
                 both = map(torch.cat, zip(first, second, strict=True))
                 results = [self(*first), self(*second), self(*both)]
             columns = zip(*(r if isinstance(r, tuple) else (r,) for r in results), strict=True)
-            independent = all(_joins(*column) for column in columns)
+            independent = all(_is_concatenation(*column) for column in columns)
         except (RuntimeError, IndexError, ValueError):
             independent = False
         if not independent:
@@ -213,9 +218,15 @@ class OnnxModel(nn.Module):
 
 
 class _Bounded(TorchFunctionMode):
-    """Stops a run without data at the first tensor that is too large for a trial with data."""
+    """Stops a run on fake tensors at the first that is too large for a trial on real ones."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Function,
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         result = func(*args, **(kwargs or {}))
         if isinstance(result, Tensor):
             limits.check_shape(result.shape)
@@ -227,7 +238,7 @@ class _Bounded(TorchFunctionMode):
 def import_onnx(path: PathLike) -> OnnxModel:
     """A float ONNX file as a module. Its submodules have the names of the file's nodes."""
 
-    def forward(self: OnnxModel, *args: Any, **kwargs: Any) -> Any:
+    def forward(self: OnnxModel, *args: Tensor, **kwargs: Tensor) -> object:
         return self.run(*args, **kwargs)
 
     try:
@@ -269,11 +280,11 @@ def _takes_numbers(op: Op, position: int, rank: int) -> bool:
     return scalar or op.on_sizes or position in _number_positions(op.op)
 
 
-def _named(op: Op, result: Any) -> dict[str, Any]:
+def _named(op: Op, result: object) -> dict[str, Runtime]:
     return dict(zip(op.outputs, result if isinstance(result, tuple) else [result], strict=False))
 
 
-def _identifier(name: str, taken: Any) -> str:
+def _identifier(name: str, taken: Container[str]) -> str:
     name = re.sub(r"\W|^(?=\d)", "_", name, flags=re.ASCII) or "_"
     while keyword.iskeyword(name) or name == "self" or name in taken:
         name += "_"
@@ -301,7 +312,7 @@ def _sample(x: OnnxInput, generator: torch.Generator) -> Tensor:
     return (values * 2 if x.dtype.is_floating_point else values.round()).to(x.dtype)
 
 
-def _joins(first: Tensor, second: Tensor, both: Tensor) -> bool:
+def _is_concatenation(first: Tensor, second: Tensor, both: Tensor) -> bool:
     if not first.ndim or both.shape != (2 * len(first), *first.shape[1:]):
         return False
     apart = torch.cat([first, second]).double()

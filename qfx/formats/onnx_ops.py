@@ -8,8 +8,8 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable
-from typing import Any, NewType
+from collections.abc import Callable, Sequence
+from typing import NewType, TypeVar
 
 import numpy as np
 import torch
@@ -17,10 +17,18 @@ from onnx import helper
 from torch import Tensor
 from torch.nn import functional
 
-Numbers = NewType("Numbers", list[Any])
+from qfx.ir.types import Function, Runtime
+
+Numbers = NewType("Numbers", list[Runtime])
+Ints = Sequence[int]
+Sizes = np.ndarray[tuple[int, ...], np.dtype[np.object_]]
+"""What `Shape` gives: an array of Python objects, which may be symbolic sizes."""
+Array = TypeVar("Array", Tensor, Sizes)
 
 
-def _padding(x: Tensor, kernel: Any, strides: Any, dilations: Any, pads: Any, auto_pad: str) -> Any:
+def _padding(
+    x: Tensor, kernel: Ints, strides: Ints, dilations: Ints, pads: Ints, auto_pad: str
+) -> tuple[list[int], list[int]]:
     """The amounts before and after each spatial axis."""
     rank = len(kernel)
     if not auto_pad.startswith("SAME"):
@@ -34,7 +42,7 @@ def _padding(x: Tensor, kernel: Any, strides: Any, dilations: Any, pads: Any, au
     return (less, more) if auto_pad == "SAME_UPPER" else (more, less)
 
 
-def _last_first(before: Any, after: Any) -> list[int]:
+def _last_first(before: Ints, after: Ints) -> list[int]:
     return [n for pair in reversed(list(zip(before, after, strict=True))) for n in pair]
 
 
@@ -44,11 +52,11 @@ def conv(
     bias: Tensor | None = None,
     *,
     auto_pad: str = "NOTSET",
-    dilations: Any = None,
+    dilations: Ints = (),
     group: int = 1,
-    kernel_shape: Any = None,
-    pads: Any = None,
-    strides: Any = None,
+    kernel_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
 ) -> Tensor:
     rank = weight.ndim - 2
     strides, dilations = strides or [1] * rank, dilations or [1] * rank
@@ -62,23 +70,22 @@ def pool(
     kind: str,
     x: Tensor,
     *,
-    kernel_shape: Any,
+    kernel_shape: Ints,
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
     count_include_pad: int = 0,
-    dilations: Any = None,
-    pads: Any = None,
+    dilations: Ints = (),
+    pads: Ints = (),
     storage_order: int = 0,
-    strides: Any = None,
+    strides: Ints = (),
 ) -> Tensor:
     rank = len(kernel_shape)
     strides, dilations = strides or [1] * rank, dilations or [1] * rank
     if kind == "avg" and set(dilations) != {1}:
         raise NotImplementedError("dilations")
     before, after = _padding(x, kernel_shape, strides, dilations, pads, auto_pad)
-    options = {"dilation": dilations}
-    if kind == "avg":
-        options = {"count_include_pad": bool(count_include_pad)}
+    counted = {"count_include_pad": bool(count_include_pad)}
+    options = counted if kind == "avg" else {"dilation": dilations}
     op = getattr(functional, f"{kind}_pool{rank}d")
     if before == after and all(2 * n <= k for n, k in zip(before, kernel_shape, strict=True)):
         return op(x, kernel_shape, strides, before, ceil_mode=bool(ceil_mode), **options)
@@ -117,7 +124,11 @@ def gemm(
 
 
 def batch_norm(
-    x: Tensor, *statistics: Tensor, epsilon: float = 1e-5, momentum: Any = 0, training_mode: int = 0
+    x: Tensor,
+    *statistics: Tensor,
+    epsilon: float = 1e-5,
+    momentum: float = 0,
+    training_mode: int = 0,
 ) -> Tensor:
     if training_mode:
         raise NotImplementedError("training mode")
@@ -146,31 +157,31 @@ def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
     return functional.hardtanh(x * alpha + beta, 0, 1)
 
 
-def divide(a: Any, b: Any) -> Tensor:
+def divide(a: Tensor, b: Tensor | float) -> Tensor:
     floats = (a if isinstance(a, Tensor) else b).is_floating_point()
     return a / b if floats else torch.div(a, b, rounding_mode="trunc")
 
 
 def dropout(
-    x: Tensor, ratio: Any = None, training: Numbers | None = None, *, seed: int = 0
+    x: Tensor, ratio: Tensor | None = None, training: Numbers | None = None, *, seed: int = 0
 ) -> Tensor:
     if training and training[0]:
         raise NotImplementedError("training mode")
     return x
 
 
-def _reduction(op: Any) -> Callable[..., Tensor]:
+def _reduction(op: Callable[[Tensor, list[int], bool], Tensor]) -> Function:
     def reduce(
         x: Tensor,
         given: Numbers | None = None,
         *,
-        axes: Any = None,
+        axes: Ints = (),
         keepdims: int = 1,
         noop_with_empty_axes: int = 0,
     ) -> Tensor:
         if not (given or axes) and noop_with_empty_axes:
             return x
-        return op(x, given or axes or list(range(x.ndim)), bool(keepdims))
+        return op(x, list(given or axes or range(x.ndim)), bool(keepdims))
 
     return reduce
 
@@ -184,11 +195,11 @@ def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
     return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
 
 
-def squeeze(x: Any, axes: Numbers | None = None) -> Any:
+def squeeze(x: Array, axes: Numbers | None = None) -> Array:
     return x.squeeze(tuple(axes)) if axes else x.squeeze()
 
 
-def unsqueeze(x: Any, axes: Numbers) -> Any:
+def unsqueeze(x: Array, axes: Numbers) -> Array:
     shape = list(x.shape)
     for axis in sorted(axis % (x.ndim + len(axes)) for axis in axes):
         shape.insert(axis, 1)
@@ -196,12 +207,12 @@ def unsqueeze(x: Any, axes: Numbers) -> Any:
 
 
 def slice_(
-    x: Any,
+    x: Array,
     starts: Numbers,
     ends: Numbers,
     axes: Numbers | None = None,
     steps: Numbers | None = None,
-) -> Any:
+) -> Array:
     for i, (start, end) in enumerate(zip(starts, ends, strict=True)):
         axis, step = axes[i] % x.ndim if axes else i, steps[i] if steps else 1
         if step < 0 and isinstance(x, Tensor):
@@ -220,7 +231,7 @@ def split(
     return tuple(torch.ops.aten.slice(x, axis, *bounds[i : i + 2]) for i in range(len(sizes)))
 
 
-def gather(x: Tensor, indices: Any, *, axis: int = 0) -> Tensor:
+def gather(x: Tensor, indices: Tensor | int, *, axis: int = 0) -> Tensor:
     if isinstance(indices, int):
         return x.select(axis, indices)
     return x[(slice(None),) * (axis % x.ndim) + (indices,)]
@@ -255,7 +266,7 @@ def range_(start: Numbers, limit: Numbers, step: Numbers) -> Tensor:
     return torch.arange(start[0], limit[0], step[0])
 
 
-def constant(*, value: Tensor | None = None, **forms: Any) -> Tensor:
+def constant(*, value: Tensor | None = None, **forms: Runtime) -> Tensor:
     return torch.tensor(*forms.values()) if value is None else value
 
 
@@ -267,11 +278,12 @@ def dtype_of(element_type: int) -> torch.dtype:
     return torch.from_numpy(np.empty(0, helper.tensor_dtype_to_np_dtype(element_type))).dtype
 
 
-def _of_one(op: Any) -> Callable[[Tensor], Tensor]:
+def _of_one(op: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """PyTorch's built-in functions have no signature to check a node's inputs against."""
     return lambda x: op(x)
 
 
-ARITHMETIC: dict[str, Callable[..., Any]] = {
+ARITHMETIC: dict[str, Function] = {
     "Add": lambda a, b: a + b,
     "Sub": lambda a, b: a - b,
     "Mul": lambda a, b: a * b,
@@ -281,7 +293,7 @@ ARITHMETIC: dict[str, Callable[..., Any]] = {
 }
 """The ops whose second input may be a Python number."""
 
-OPS: dict[str, Callable[..., Any]] = {
+OPS: dict[str, Function] = {
     **ARITHMETIC,
     **{
         name: _of_one(getattr(torch, name.lower()))
@@ -330,13 +342,13 @@ OPS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _cast_sizes(sizes: np.ndarray, *, to: int, **_: Any) -> np.ndarray:
+def _cast_sizes(sizes: Sizes, *, to: int, **_: object) -> Sizes:
     if dtype_of(to) not in (torch.int32, torch.int64):
         raise NotImplementedError("sizes as anything but integers")
     return sizes
 
 
-SIZE_OPS: dict[str, Callable[..., Any]] = {
+SIZE_OPS: dict[str, Function] = {
     **{name: OPS[name] for name in ("Add", "Sub", "Mul", "Identity", "Reshape", "Slice")},
     "Cast": _cast_sizes,
     "Concat": lambda *xs, axis: np.concatenate(xs, axis),
@@ -345,4 +357,4 @@ SIZE_OPS: dict[str, Callable[..., Any]] = {
     "Squeeze": squeeze,
     "Unsqueeze": unsqueeze,
 }
-"""The ops on what `Shape` gives: arrays of Python objects, which may be symbolic sizes."""
+"""The ops on `Sizes`."""

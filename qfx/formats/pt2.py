@@ -6,19 +6,20 @@ and no name from the file in the generated code.
 """
 
 import functools
-import operator
 import zipfile
+from operator import getitem
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
 from torch._export.serde import serialize
 from torch.fx import Graph, Node
+from torch.fx.node import Argument
 
 from qfx.errors import Error, summary
 from qfx.formats import codec, limits
-from qfx.ir.edit import parameter_names, store
+from qfx.formats.codec import Json
+from qfx.ir.edit import store
 from qfx.ir.module import Module
 from qfx.ir.signature import Input, Signature, SignatureCodeGen
 from qfx.ir.tree import Tree
@@ -28,6 +29,7 @@ _ENUMS = {
     "as_layout": serialize._SERIALIZE_TO_TORCH_LAYOUT,
     "as_memory_format": serialize._SERIALIZE_TO_TORCH_MEMORY_FORMAT,
 }
+_KEYWORD = 2  # An argument's "kind".
 _PLAIN = ("as_int", "as_ints", "as_bool", "as_bools", "as_string")
 
 
@@ -60,8 +62,8 @@ class _Reader:
         program = codec.parse(self.read("models/model.json"))["graph_module"]
         body, specs = program["graph"], program["signature"]
         count = sum(max(len(x["outputs"]), 1) for x in body["nodes"]) + len(specs["input_specs"])
-        limits.check(count, limits.MAX_NODES, "nodes and results")
-        limits.check(len(body["outputs"]), limits.MAX_ITEMS, "items in a list")
+        limits.check_nodes(count)
+        limits.check_items(len(body["outputs"]))
         inputs = self._inputs(specs["input_specs"], body["tensor_values"])
         for entry in body["nodes"]:
             self._call(entry)
@@ -77,7 +79,7 @@ class _Reader:
         self.module.recompile()
         limits.infer_shapes(self.module)
 
-    def _inputs(self, specs: list[Any], values: dict[str, Any]) -> tuple[Input, ...]:
+    def _inputs(self, specs: list[Json], values: Json) -> tuple[Input, ...]:
         payloads = {
             name: (folder, payload)
             for folder in ("weights", "constants")
@@ -101,7 +103,7 @@ class _Reader:
                 inputs.append(Input(name, dtype, _numbers(sizes), free))
         return tuple(inputs)
 
-    def _tensor(self, folder: str, payload: dict[str, Any]) -> torch.Tensor:
+    def _tensor(self, folder: str, payload: Json) -> torch.Tensor:
         if payload["use_pickle"]:
             raise ValueError("it holds pickled objects, which could run code")
         meta, data = payload["tensor_meta"], self.read(f"data/{folder}/{payload['path_name']}")
@@ -111,19 +113,15 @@ class _Reader:
         flat = torch.frombuffer(data, dtype=dtype)
         return flat.as_strided(sizes, _numbers(meta["strides"]), meta["storage_offset"]["as_int"])
 
-    def _call(self, entry: dict[str, Any]) -> None:
+    def _call(self, entry: Json) -> None:
         op = codec.op_named(entry["target"].removeprefix("torch.ops."), in_place=True)
-        node = self.graph.call_function(op)
-        known = {name: name for name in parameter_names(node)}
-        if len(entry["inputs"]) > max(len(known), 3):
+        schema = getattr(op, "_schema", None)
+        if len(entry["inputs"]) > max(len(schema.arguments) if schema else 0, 3):
             raise ValueError(f"it gives {op} too many arguments")
-        for given in entry["inputs"]:
-            value = self._argument(given["arg"])
-            if given.get("kind") == 2:
-                node.update_kwarg(known[given["name"]], value)
-            else:
-                node.args = (*node.args, value)
-        codec.check_call(node)
+        given = [(x, self._argument(x["arg"])) for x in entry["inputs"]]
+        args = [value for x, value in given if x.get("kind") != _KEYWORD]
+        kwargs = {x["name"]: value for x, value in given if x.get("kind") == _KEYWORD}
+        node = codec.add_call(self.graph, op, args, kwargs)
         frames = entry["metadata"].get("nn_module_stack", "").split(";")
         modules = [tuple(frame.split(",")[1:]) for frame in frames if frame.count(",") == 2]
         node.meta["nn_module_stack"] = {path: (path, cls) for path, cls in modules}
@@ -131,18 +129,16 @@ class _Reader:
         several = len(results) > 1 or (results and results[0][0] == "as_tensors")
         parts = results[0][1] if several and len(results) == 1 else [r for _, r in results]
         limits.check(len(parts), limits.MAX_ITEMS, "results of one op")
-        limits.check(len(self.nodes) + len(parts), limits.MAX_NODES, "nodes and results")
+        limits.check_nodes(len(self.nodes) + len(parts))
         for index, part in enumerate(parts):
             if isinstance(part, dict):
-                made = (
-                    self.graph.call_function(operator.getitem, (node, index)) if several else node
-                )
+                made = self.graph.call_function(getitem, (node, index)) if several else node
                 self.nodes[part.get("name") or part["as_name"]] = made
 
-    def _argument(self, tagged: dict[str, Any]) -> Any:
+    def _argument(self, tagged: Json) -> Argument:
         [(tag, value)] = tagged.items()
         if isinstance(value, list):
-            limits.check(len(value), limits.MAX_ITEMS, "items in a list")
+            limits.check_items(len(value))
         match tag:
             case "as_none":
                 return None
@@ -167,7 +163,7 @@ class _Reader:
         raise ValueError(f"it has an argument of the kind {tag!r:.40}, such as control flow has")
 
 
-def _numbers(sizes: list[dict[str, Any]]) -> tuple[int, ...]:
+def _numbers(sizes: list[Json]) -> tuple[int, ...]:
     return tuple(
         int((size["as_expr"]["hint"] if "as_expr" in size else size)["as_int"]) for size in sizes
     )

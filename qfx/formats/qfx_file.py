@@ -6,7 +6,6 @@ generated Python code is made here, never read from the file. `docs/files.md` ha
 
 import json
 from pathlib import Path
-from typing import Any
 
 import safetensors
 import safetensors.torch
@@ -20,7 +19,7 @@ from qfx.formats.atomic import PathLike, replacing
 from qfx.formats.limits import MAX_FILE_BYTES, MAX_HEADER_BYTES, PastLimit
 from qfx.ir import qdq
 from qfx.ir.annotations import reason_of, set_reason
-from qfx.ir.edit import attribute, nodes_in, parameter_names, store
+from qfx.ir.edit import attribute, nodes_in, store
 from qfx.ir.module import Module, device_of
 from qfx.ir.origin import describe, modules_of, name_of
 from qfx.ir.reasons import SMOOTHING, Cause, Reason
@@ -33,7 +32,7 @@ VERSION = 2
 
 def save(graph: Module, path: PathLike) -> None:
     try:
-        metadata, tensors = _take_apart(graph)
+        metadata, tensors = _serialize(graph)
     except PastLimit as error:
         raise Error(f"This graph is {error}. Save it in parts.") from None
     with replacing(path) as draft:
@@ -44,15 +43,15 @@ def save(graph: Module, path: PathLike) -> None:
         checksum.seal(draft)
 
 
-def _take_apart(graph: Module) -> tuple[dict[str, str], dict[str, torch.Tensor]]:
+def _serialize(graph: Module) -> tuple[dict[str, str], dict[str, torch.Tensor]]:
     limits.check_values(graph)
     limits.check_conditions(graph.signature.conditions)
     index = {node: i for i, node in enumerate(graph.graph.nodes)}
     tensors: dict[str, torch.Tensor] = {}
-    keys: dict[Any, str] = {}
+    keys: dict[object, str] = {}
     entries = []
     for node in index:
-        entry: dict[str, Any] = {"kind": node.op}
+        entry: dict[str, object] = {"kind": node.op}
         if node.op == "get_attr" and isinstance(tensor := attribute(graph, node), torch.Tensor):
             entry["tensor"] = key = keys.setdefault(node.target, str(len(keys)))
             tensors[key] = tensor.detach().cpu().contiguous()
@@ -70,12 +69,8 @@ def _take_apart(graph: Module) -> tuple[dict[str, str], dict[str, torch.Tensor]]
             )
         entry["args"] = codec.encode([list(node.args), dict(node.kwargs)], index)
         entries.append(entry)
-    facts = [
-        graph.signature,
-        State(graph).target,
-        State(graph).modules,
-        State(graph).notes,
-    ]
+    state = State(graph)
+    facts = [graph.signature, state.target, state.modules, state.notes]
     text = json.dumps({"nodes": entries, "facts": codec.encode(facts, {})}, separators=(",", ":"))
     metadata = {"qfx.version": str(VERSION), "qfx.graph": text, checksum.KEY: checksum.BLANK}
     size = sum(tensor.nbytes for tensor in tensors.values())
@@ -132,7 +127,7 @@ def _read(path: Path) -> tuple[dict[str, str], dict[str, torch.Tensor]]:
                     "Upgrade qfx."
                 )
             keys = file.offset_keys()
-            limits.check(len(keys), limits.MAX_NODES, "nodes and results")
+            limits.check_nodes(len(keys))
             # Cloning lets go of the mapped file, which may be overwritten later.
             return metadata, {key: file.get_tensor(key).clone() for key in keys}
     except (safetensors.SafetensorError, RuntimeError, ValueError, TypeError) as error:
@@ -141,8 +136,8 @@ def _read(path: Path) -> tuple[dict[str, str], dict[str, torch.Tensor]]:
         raise Error(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
 
 
-def _build(document: dict[str, Any], tensors: dict[str, torch.Tensor]) -> Module:
-    limits.check(len(document["nodes"]), limits.MAX_NODES, "nodes and results")
+def _build(document: codec.Json, tensors: dict[str, torch.Tensor]) -> Module:
+    limits.check_nodes(len(document["nodes"]))
     module = Module(nn.Module(), Graph())
     graph, nodes, targets = module.graph, list[Node](), dict[str, str]()
     for entry in document["nodes"]:
@@ -157,10 +152,7 @@ def _build(document: dict[str, Any], tensors: dict[str, torch.Tensor]) -> Module
         elif entry["kind"] == "output":
             node = graph.output(list(args[0]))
         else:
-            node = graph.call_function(codec.op_named(entry["op"]), tuple(args))
-            known = {name: name for name in parameter_names(node)}
-            node.kwargs = {known[name]: value for name, value in kwargs.items()}
-            codec.check_call(node)
+            node = codec.add_call(graph, codec.op_named(entry["op"]), args, kwargs)
             node.meta["nn_module_stack"] = {str(p): (str(p), str(c)) for p, c in entry["modules"]}
             if message := entry.get("float_reason"):
                 # Version 1 has no causes. The only one that code needs had this message there.
@@ -183,8 +175,8 @@ def _build(document: dict[str, Any], tensors: dict[str, torch.Tensor]) -> Module
 
 
 def _keep_scales_in_float32(module: Module) -> None:
+    """`.half()` converts a graph's parameters, so scales are buffers."""
     for node in module.graph.nodes:
-        for scale in nodes_in(node.args[1:2]) if qdq.is_qdq(node) else ():
-            if scale.target in module._parameters:
-                name = str(scale.target)
-                module.register_buffer(name, module._parameters.pop(name).detach())  # type: ignore[union-attr]
+        for name in (str(x.target) for x in nodes_in(node.args[1:2]) if qdq.is_qdq(node)):
+            if (scale := module._parameters.pop(name, None)) is not None:
+                module.register_buffer(name, scale.detach())

@@ -12,6 +12,7 @@ from onnx import TensorProto, helper
 from qfx.converters.builder import Builder, Size, Unsupported, Value, Window, output_names
 from qfx.errors import Error
 from qfx.ir.grid import Grid
+from qfx.ir.types import Runtime
 
 OPSET, IR_VERSION = 21, 10
 _LARGEST_MODEL = 2**31 - 2**24  # A protocol buffer holds less than 2 GiB.
@@ -35,7 +36,7 @@ class _Node:
     op: str
     inputs: list[str]
     output: str
-    attributes: dict[str, object]
+    attributes: dict[str, Runtime]
     label: str
 
     @property
