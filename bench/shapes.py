@@ -2,18 +2,18 @@
 
 usage: python -m bench.shapes [--model NAME | --graph FILE] [--engine NAME ...]
 
-Each engine gets a process of its own. Memory is read after the allocator has returned what is free.
+Each engine gets a process of its own. Memory is read after glibc has returned what is free.
 """
 
 import argparse
 import ctypes
 import gc
+import mmap
 import multiprocessing
 import tempfile
 import time
 from pathlib import Path
 
-import psutil
 import torch
 
 import qfx
@@ -36,7 +36,7 @@ def quantize(name, path):
 def resident_mb():
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
-    return psutil.Process().memory_info().rss / 1e6
+    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE / 1e6
 
 
 def measure(path, engine):

@@ -202,6 +202,19 @@ def test_programs_neither_write_to_the_weights_nor_follow_the_users_graph(engine
 
 
 @torch.no_grad()
+def test_a_large_constant_may_be_a_result_or_be_read_in_two_layouts(engine):
+    def body(x, unused, fc):
+        return fc(x) @ fc.weight, fc.weight.relu(), fc.weight.T + 1, fc.weight[8:] * x[0]
+
+    model, x = Function(body, nn.Linear(64, 64)), torch.randn(2, 64)
+    fast = qfx.lower(qfx.capture(model, (x, x + 1)), engine=engine, strict=True)
+    for _ in range(2):
+        torch.testing.assert_close(results := fast(x, x), model(x, x), rtol=1e-4, atol=1e-4)
+        for result in results:
+            result.zero_()
+
+
+@torch.no_grad()
 def test_all_programs_read_one_embedding_table_and_keep_it_alive(engine):
     fast = qfx.lower(qfx.capture(nn.Embedding(5000, 64), tokens(2)), engine=engine, verify=False)
     inputs = [tokens(batch) for batch in range(2, 8)]

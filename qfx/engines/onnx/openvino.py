@@ -4,12 +4,14 @@ import dataclasses
 import functools
 import os
 import queue
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from types import ModuleType
 
 import onnx
 import torch
 from torch.fx import GraphModule, Node
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from qfx.engines import forking
 from qfx.engines.base import EngineFailure
@@ -28,6 +30,7 @@ from qfx.ir.types import Handle
 
 _PRECISIONS = {"float32": "f32", "bfloat16": "bf16"}
 _PRODUCTS = ("Convolution", "Deconvolution", "FullyConnected", "MatMul", "Subgraph")
+_contiguous_copies = weakref.WeakValueDictionary[object, torch.Tensor]()
 
 
 @functools.cache
@@ -82,7 +85,7 @@ class OpenVINO(CpuEngine["Program"]):
         }
 
     def load(self, model: onnx.ModelProto, weights: Weights) -> "Program":
-        core = _core()
+        core, weights = _core(), {name: _contiguous(x) for name, x in weights.items()}
         try:
             network = _read(core, model, weights)
             return Program(core.compile_model(network, "CPU", self._properties()), weights)
@@ -145,16 +148,25 @@ class OpenVINO(CpuEngine["Program"]):
             )
 
 
+def _contiguous(x: torch.Tensor) -> torch.Tensor:
+    """All programs share one copy of a transposed weight. A Transpose node would run in float."""
+    key = StorageWeakRef(x.untyped_storage()), x.storage_offset(), x.shape, x.stride(), x.dtype
+    if (copy := _contiguous_copies.get(key)) is None:
+        copy = _contiguous_copies[key] = x.contiguous()
+    return copy
+
+
 def _read(core: Handle, model: onnx.ModelProto, weights: Weights) -> Handle:
     """Parse the weights as inputs, then put constants over PyTorch's memory in their places."""
     for name, x in weights.items():
         model.graph.input.append(onnx.helper.make_tensor_value_info(name, TYPES[x.dtype], x.shape))
     network = core.read_model(model.SerializeToString())
-    for parameter, x in zip(
-        network.get_parameters()[::-1], [*weights.values()][::-1], strict=False
-    ):
-        data = _openvino().Tensor(x.contiguous().numpy(), shared_memory=True)
-        constant = _openvino().op.Constant(data, shared_memory=x.is_contiguous())
+    names = [x.name for x in model.graph.input]
+    parameters = dict(zip(names, network.get_parameters(), strict=True))
+    for name, x in weights.items():
+        parameter = parameters[name]
+        data = _openvino().Tensor(x.numpy(), shared_memory=True)
+        constant = _openvino().op.Constant(data, shared_memory=True)
         parameter.output(0).replace(constant.output(0))
         network.remove_parameter(parameter)
     return network
@@ -176,8 +188,7 @@ class Program:
     """A compiled model, which reads and writes PyTorch's memory directly."""
 
     def __init__(self, compiled: Handle, weights: Weights) -> None:
-        self.compiled = compiled
-        self._weights = [x for x in weights.values() if x.is_contiguous()]  # It points into these.
+        self.compiled, self._weights = compiled, weights  # The model points into these.
         self._tensor = _openvino().Tensor
         self._idle: queue.SimpleQueue[Handle] = queue.SimpleQueue()
         forking.owns_threads(self)
