@@ -7,8 +7,8 @@ Export would wrap each block in a subgraph, where no pass sees its layers and no
 """
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TypeGuard
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
@@ -19,10 +19,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from qfx.ir import shapes
-from qfx.ir.edit import add_call, attribute, is_mutation, nodes_in, schema_of, value_of
+from qfx.ir.edit import add_call, attribute, is_mutation, nodes_in, results_of, schema_of, value_of
+from qfx.ir.types import Function, Runtime
 
 Dtypes = dict[str, torch.dtype]
-"""What autocast lowers to, for each device type on which it is enabled."""
+"""The dtype that autocast casts to, for each device type on which it is enabled."""
 
 _DTYPES = "qfx.autocast"
 _CAST = torch.ops.aten._to_copy.default
@@ -35,7 +36,7 @@ def current() -> Dtypes:
 
 @contextlib.contextmanager
 def only(dtypes: Dtypes) -> Iterator[None]:
-    """Autocast just so, whatever the caller has. `only({})` turns it off."""
+    """Set autocast to exactly `dtypes`, whatever the caller's is. `only({})` turns it off."""
     with contextlib.ExitStack() as stack:
         for device in current() | dtypes:
             enabled = device in dtypes
@@ -43,10 +44,9 @@ def only(dtypes: Dtypes) -> Iterator[None]:
         yield
 
 
-def dissolve_blocks() -> list[bool]:
-    """Take the blocks out of the graph being traced. Say of each autocast whether it was on."""
-    mode: Any = get_proxy_mode()
-    if mode is None:
+def erase_blocks() -> list[bool]:
+    """Erase the blocks from the graph being traced. Return whether each autocast was enabled."""
+    if (mode := get_proxy_mode()) is None:
         return []
     graph, stack, marks = mode.tracer.graph, [Dtypes()], list[Node]()
     for node in graph.nodes:
@@ -68,7 +68,7 @@ def dissolve_blocks() -> list[bool]:
 
 
 def insert_casts(module: GraphModule, around: Dtypes | None = None) -> None:
-    """Write out the casts that autocast made in the dissolved blocks, in branches too."""
+    """Write out the casts that autocast made in the erased blocks, in branches too."""
     graph: Graph = module.graph
     for node in list(graph.nodes):
         if not (dtypes := node.meta.pop(_DTYPES, around)):
@@ -80,11 +80,11 @@ def insert_casts(module: GraphModule, around: Dtypes | None = None) -> None:
     module.recompile()
 
 
-def match_results(module: GraphModule, expected: list[Any]) -> None:
+def match_results(module: GraphModule, expected: Sequence[object]) -> None:
     """Cast outputs to the dtypes of an eager run, whose fused LSTMs and encoders have their own."""
     output = module.graph.output_node()
     results = nodes_in(output.args)
-    if len(results) == len(expected) == len(output.args[0]):  # type: ignore[arg-type]
+    if len(results) == len(expected) == len(results_of(module)):
         for i, x in enumerate(expected):
             if _is_eligible(x) and value_of(results[i]).dtype != x.dtype:
                 results[i] = add_call(output, _CAST, results[i], dtype=x.dtype)
@@ -93,44 +93,52 @@ def match_results(module: GraphModule, expected: list[Any]) -> None:
 
 
 def _cast_operands(node: Node, dtypes: Dtypes) -> None:
-    """Each of autocast's policies comes to computing in the dtype that the result has."""
+    """Under each of autocast's policies, an op computes in the dtype of its result."""
     results = [x for x in tree_leaves(value_of(node)) if _is_eligible(x)]
-    if not results or _casts(node, results[0], dtypes) == _casts(node, results[0], {}):
+    if not results or _dtypes_in(node, results[0], dtypes) == _dtypes_in(node, results[0], {}):
         return
     dtype, casts = results[0].dtype, dict[Node, Node]()
     for operand in node.all_input_nodes:
-        if _is_eligible(value := value_of(operand)) and value.dtype != dtype:
+        value = value_of(operand)
+        if _is_eligible(value) and value.dtype != dtype:
             casts[operand] = add_call(node, _CAST, operand, dtype=dtype)
-            with value.fake_mode, enable_python_dispatcher():
+            with value_of(operand).fake_mode, enable_python_dispatcher():
                 casts[operand].meta["val"] = value.to(dtype)
     node.args, node.kwargs = map_arg((node.args, node.kwargs), lambda x: casts.get(x, x))
 
 
-def _is_eligible(x: Any) -> bool:
+def _is_eligible(x: object) -> TypeGuard[torch.Tensor]:
+    """Whether autocast may cast it."""
     return isinstance(x, torch.Tensor) and x.is_floating_point() and x.dtype != torch.float64
 
 
-class _Dtypes(TorchDispatchMode):
+class _DtypeSpy(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.seen: list[torch.dtype] = []
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self,
+        func: Function,
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         result = func(*args, **(kwargs or {}))
         self.seen += [x.dtype for x in tree_leaves(result) if isinstance(x, torch.Tensor)]
         return result
 
 
-def _casts(node: Node, result: Any, dtypes: Dtypes) -> list[torch.dtype] | None:
+def _dtypes_in(node: Node, result: Runtime, dtypes: Dtypes) -> list[torch.dtype] | None:
     """The dtypes that an op goes through. PyTorch has no list of the ops that autocast changes."""
     args, kwargs = map_arg((node.args, node.kwargs), value_of)
-    op: Any = node.target
+    assert callable(node.target)
     mode = result.fake_mode
     guards, symbols = mode.shape_env.suppress_guards(), mode.shape_env.ignore_fresh_unbacked_symbols
     try:
         with torch.no_grad(), only(dtypes), mode, guards, symbols(), enable_python_dispatcher():  # noqa: SIM117
-            with _Dtypes() as spy:
-                op(*args, **kwargs)
+            with _DtypeSpy() as spy:
+                node.target(*args, **kwargs)
     except RuntimeError:  # Its operands' dtypes differ.
         return None
     return spy.seen

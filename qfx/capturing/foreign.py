@@ -2,7 +2,6 @@
 
 import collections
 import copy
-from typing import Any
 
 import torch
 from torch import nn
@@ -10,8 +9,9 @@ from torch.export import Dim, ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.utils import _pytree
 
+from qfx.capturing.dynamic_axes import Axes
 from qfx.capturing.model import capture
-from qfx.data.batches import Call
+from qfx.data.calls import Call
 from qfx.errors import Error
 from qfx.ir import origin
 from qfx.ir.annotations import annotation_of, by_hand, set_annotation
@@ -22,8 +22,8 @@ from qfx.ir.partial import Partial
 from qfx.ir.shapes import example_shape
 
 
-def adopt(graph: Any, verb: str) -> Module:
-    """Our own graph as it is. Another's is captured again, on the shapes that it was made for."""
+def adopt(graph: object, verb: str) -> Module:
+    """A qfx graph as it is. Another tool's is captured again, for the shapes it was made for."""
     if isinstance(graph, Module):
         return graph
     if isinstance(graph, Partial):
@@ -34,12 +34,14 @@ def adopt(graph: Any, verb: str) -> Module:
     if isinstance(graph, ExportedProgram):
         graph = graph.module()
     nodes = graph.graph.find_nodes(op="placeholder") if isinstance(graph, GraphModule) else []
-    if not nodes or any("val" not in node.meta for node in nodes):
+    if not (isinstance(graph, GraphModule) and nodes) or any(
+        "val" not in node.meta for node in nodes
+    ):
         raise Error(
             f"`qfx.{verb}` takes a graph, not a {type(graph).__name__} without shapes. Make one "
             "with `qfx.quantize(model, calibration)` or `qfx.capture(model, example)`."
         )
-    items, axes = list[Any](), dict[tuple[int, int], Any]()
+    items, axes = list[object](), Axes()
     for node in nodes:
         value = value_of(node)
         if isinstance(value, torch.Tensor):
@@ -54,32 +56,32 @@ def adopt(graph: Any, verb: str) -> Module:
 
 
 def with_origins(model: nn.Module) -> nn.Module:
-    """The model, or a copy if it is a graph whose new nodes have yet to be put in their modules."""
+    """The model, or a completed copy if it is a graph with new nodes that have no module path."""
     if isinstance(model, Module) and any(map(origin.is_orphan, model.graph.nodes)):
         origin.complete(model := copy.deepcopy(model))
     return model
 
 
 def with_annotations(model: nn.Module, graph: Module) -> Module:
-    """Give a graph that was captured from another the annotations that were made there by hand."""
+    """Copy `model`'s hand-made annotations to the graph that was captured from it."""
     for source in (module for module in model.modules() if isinstance(module, GraphModule)):
         if not (marked := [node for node in source.graph.nodes if by_hand(node)]):
             continue
         theirs, ours = _by_op(source), _by_op(graph)
-        twins = {
+        matches = {
             old: new
             for op, nodes in theirs.items()
             if source is model and len(nodes) == len(ours[op])
             for old, new in zip(nodes, ours[op], strict=True)
         }
         for node in marked:
-            if node not in twins:
+            if node not in matches:
                 raise Error(
                     f"The annotation of {describe(node)} cannot be kept, since that node is not "
                     "found again when the model is captured. Annotate a node that is in use, in "
                     "the graph that `qfx.capture` makes of the whole model."
                 )
-            set_annotation(twins[node], annotation_of(node))
+            set_annotation(matches[node], annotation_of(node))
     return graph
 
 

@@ -1,60 +1,57 @@
 """Recording what a model passes to its submodules, as calibration data for each of them."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable
 
 import torch
 from torch import nn
 
 from qfx.capturing import autocast
-from qfx.capturing.model import evaluating
-from qfx.data.batches import Batches, Call, blaming
+from qfx.capturing.eval_mode import evaluating
+from qfx.data.batches import Batches, blaming
+from qfx.data.calls import Call
 from qfx.data.snapshot import Snapshot
-from qfx.data.spool import Spool, Unpicklable
+from qfx.data.spool import Spool, SpoolFile, Unpicklable
 
 
-class Recording:
-    """One module's calls, which are kept in a temporary file and can be gone through many times.
+class Recording(Spool[Call]):
+    """One module's calls.
 
     Attributes:
         problem: Why no graph could stand in for the module, if its calls showed that.
         dtypes: How the code around the module has set autocast.
     """
 
-    def __init__(self, spool: Spool) -> None:
+    def __init__(self, file: SpoolFile) -> None:
+        super().__init__(file)
         self.problem: str | None = None
         self.dtypes: autocast.Dtypes = {}
-        self._spool, self._offsets, self._states = spool, list[int](), list[Any]()
+        self._states: list[tuple[list[object], Snapshot]] = []
 
-    def __len__(self) -> int:
-        return len(self._offsets)
-
-    def __iter__(self) -> Iterator[Call]:
-        return map(self._spool.read, self._offsets)
-
-    def _before(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+    def _before(
+        self, module: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> None:
         self._states.append((_attributes(module), Snapshot({"args": args, "kwargs": kwargs})))
         call = Call(args, kwargs).map(lambda x: x.to("cpu", copy=True))
-        if self._offsets and self.dtypes != autocast.current():
+        if len(self) and self.dtypes != autocast.current():
             self.problem = "it is called under different settings of autocast"
         if self.problem or not all(x.numel() for x in call.tensors()):
             return
         self.dtypes = autocast.current()
         try:
-            self._offsets.append(self._spool.write(call))
+            self.append(call)
         except Unpicklable as error:
             self.problem = f"its arguments cannot be recorded ({error})"
 
-    def _after(self, module: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
+    def _after(self, module: nn.Module, *_: object) -> None:
         before, arguments = self._states.pop()
         if list(map(id, before)) != list(map(id, _attributes(module))) or arguments.changes():
             self.problem = "it changes its attributes or its arguments, which a graph would not"
 
 
-def _attributes(module: nn.Module) -> list[Any]:
+def _attributes(module: nn.Module) -> list[object]:
     """The objects that a call could replace, or add to, in Python."""
-    found: list[Any] = []
+    found: list[object] = []
     for part in module.modules():
         for name, value in vars(part).items():
             # Weight norm sets `weight` afresh in each call, and recurrent layers their own lists.
@@ -65,8 +62,8 @@ def _attributes(module: nn.Module) -> list[Any]:
 
 def recording(model: nn.Module, paths: Iterable[str], batches: Batches) -> dict[str, Recording]:
     """Run a model on every batch, and give the calls of the submodules at these paths."""
-    spool = Spool()
-    found = {path: Recording(spool) for path in paths}
+    file = SpoolFile()
+    found = {path: Recording(file) for path in paths}
     with evaluating(model), contextlib.ExitStack() as hooks:
         for path, calls in found.items():
             module = model.get_submodule(path)

@@ -2,17 +2,19 @@
 
 import builtins
 import contextlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence, Sized
 
 import torch
 from torch import nn
-from torch.fx import Graph, GraphModule, Interpreter, Node, traceback
+from torch.fx import Graph, GraphModule, Node, traceback
 from torch.overrides import TorchFunctionMode
 
+from qfx.ir.edit import literal
 from qfx.ir.module import Module
 from qfx.ir.origin import modules_of
 from qfx.ir.recurrent import RECURRENT, empty_results
+from qfx.ir.run import run
+from qfx.ir.types import Function, Runtime
 
 _library = torch.library.Library("qfx", "FRAGMENT")
 _library.define(
@@ -27,17 +29,23 @@ _NAMES = {getattr(torch, name): name for name in RECURRENT}
 
 
 class Tracing(TorchFunctionMode):
-    """Export under this, then call `restore` on the graph."""
+    """Hides recurrent ops from export, which would unroll them. `restore` puts them back."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Function,
+        types: object,
+        args: Runtime = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         if func is nn.functional.dropout:
-            # Idle dropout returns its very input, and export would route the input's later
-            # readers through it. Canonicalize removes the alias.
+            # In eval mode dropout returns its input itself, and export would route the input's
+            # later readers through it. Canonicalize removes the alias.
             args = (torch.ops.aten.alias.default(args[0]), *args[1:])
         elif func in _NAMES and len(args) == 9 and isinstance(args[3], bool):  # Not packed.
             state = [args[1]] if isinstance(args[1], torch.Tensor) else list(args[1])
             x, dtype = args[0], args[2][0].dtype
-            if torch.is_autocast_enabled(x.device.type):  # It does not know the stand-in.
+            if torch.is_autocast_enabled(x.device.type):  # Autocast does not know our op.
                 x, *state = (y if y.dtype == dtype else y.to(dtype) for y in (x, *state))
             return tuple(torch.ops.qfx.recurrent(_NAMES[func], x, state, *args[2:]))
         return func(*args, **(kwargs or {}))
@@ -48,7 +56,7 @@ def symbolic_len() -> Iterator[None]:
     """Python's `len` insists on an int, and so `x.view(len(x), -1)` would fix the batch size."""
     plain = builtins.len
 
-    def size(x: Any) -> Any:
+    def size(x: Sized, /) -> int:
         return x.shape[0] if isinstance(x, torch.Tensor) and x.ndim else plain(x)
 
     builtins.len = size
@@ -58,31 +66,34 @@ def symbolic_len() -> Iterator[None]:
         builtins.len = plain
 
 
-class _Naming(Interpreter):
-    def run_node(self, node: Node) -> Any:
-        with traceback.annotate({ORIGIN: tuple(modules_of(node))}):
-            return super().run_node(node)
+def _with_origin(node: Node, args: Sequence[object], compute: Function) -> object:
+    meta = traceback.get_current_meta()
+    if "custom" in meta:  # `annotate` would write to the dict of the user's node.
+        meta["custom"] = dict(meta["custom"])
+    with traceback.annotate({ORIGIN: tuple(modules_of(node))}):
+        return compute(*args)
 
 
-def call(model: nn.Module, args: list[Any], kwargs: dict[str, Any]) -> Any:
-    """Call a model. One that is a graph already passes on where its nodes came from."""
+def call(model: nn.Module, args: list[object], kwargs: dict[str, object]) -> object:
+    """Call a model. If it is a graph already, the new nodes keep its nodes' module paths."""
     if not (isinstance(model, GraphModule) and torch.compiler.is_exporting()):
         return model(*args, **kwargs)
     with traceback.preserve_node_meta():
         if isinstance(model, Module):
-            inputs = model.signature.flatten(args, kwargs)
-            outputs = _Naming(model).run(*inputs, enable_io_processing=False)
+            outputs = run(model, model.signature.flatten(args, kwargs), _with_origin)
             return model.signature.unflatten(outputs, args, kwargs)
-        exported = all("val" in node.meta for node in model.graph.find_nodes(op="placeholder"))
-        return _Naming(model).run(*args) if exported and not kwargs else model(*args, **kwargs)
+        graph = model.graph
+        if kwargs or any("val" not in node.meta for node in graph.find_nodes(op="placeholder")):
+            return model(*args, **kwargs)
+        return graph.process_outputs(run(model, graph.process_inputs(*args), _with_origin))
 
 
 def restore(graph: Graph) -> None:
     """Put PyTorch's own recurrent ops in place of the one that stood in for them."""
     for node in graph.find_nodes(op="call_function", target=torch.ops.qfx.recurrent.default):
-        given: Any = node.args
-        name, x, state, *rest = given
+        name, state = literal(node, 0), literal(node, 2)
+        args = (node.args[1], state if state[1:] else state[0], *node.args[3:])
         with graph.inserting_before(node):
-            own = graph.call_function(RECURRENT[name], (x, state if state[1:] else state[0], *rest))
+            own = graph.call_function(RECURRENT[name], args)
         node.replace_all_uses_with(own, propagate_meta=True)
         graph.erase_node(node)

@@ -7,7 +7,6 @@ import math
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 from qfx import __version__
 from qfx.errors import Error
@@ -17,6 +16,7 @@ _MODEL = (
     "or a .pt2, .onnx or .qfx file"
 )
 _DATA = "a folder of images, a .npy or .npz file, or a folder of those"
+_ENGINE = "openvino, onnxruntime, migraphx or tensorrt; by default the target's"
 
 
 def _positive(text: str) -> int:
@@ -39,8 +39,9 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"qfx {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
 
-    def command(name: str, purpose: str) -> Any:
-        add = commands.add_parser(name, help=purpose, description=purpose).add_argument
+    def command(name: str, purpose: str) -> argparse.ArgumentParser:
+        own = commands.add_parser(name, help=purpose, description=purpose)
+        add = own.add_argument
         add("model", help=_MODEL)
         add("--json", action="store_true", help="print the result as JSON")
         add("--weights", metavar="FILE", help="a state dict for the float model, or 'random'")
@@ -53,24 +54,22 @@ def _parser() -> argparse.ArgumentParser:
         if name != "inspect":
             add("--batch-size", type=_positive, metavar="N")
         if name != "quantize":
-            add(
-                "--engine",
-                help="openvino, onnxruntime, migraphx or tensorrt; by default the target's",
-            )
+            add("--engine", help=_ENGINE)
             add("--provider", help="an ONNX Runtime execution provider, such as VitisAI")
             add("--provider-option", type=_pair, action="append", default=[], metavar="KEY=VALUE")
             add("--threads", type=_positive, metavar="N")
         if name in ("evaluate", "benchmark"):
             add("--reference", metavar="MODEL", help="the float model to compare with")
-        return add
+        return own
 
-    add = command("quantize", "Calibrate a model on data, and save it in int8.")
+    add = command("quantize", "Calibrate a model on data, and save it in int8.").add_argument
     add("-o", "--output", required=True, metavar="FILE", help=".qfx, .onnx, .mxr or .engine")
     add("--target", default="cpu", help="cpu (the default), migraphx, tensorrt, ryzenai, …")
     add("--effort", type=int, choices=(0, 1, 2), default=1, help="how hard to recover accuracy")
     add("--exclude", action="append", default=[], metavar="GLOB", help="a module to keep in float")
     add("--min-sqnr", type=float, metavar="DB", help="keep layers in float until this is met")
-    add = command("evaluate", "Measure a model's accuracy, and its agreement with a reference.")
+    purpose = "Measure a model's accuracy, and its agreement with a reference."
+    add = command("evaluate", purpose).add_argument
     add("--labels", metavar="FILE", help="by default they come from folder and file names")
     add("--report", metavar="FILE", help="write an HTML report; needs --reference")
     command("benchmark", "Measure a model's latency on an engine.")
@@ -78,7 +77,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _finite(item: Any) -> Any:
+def _finite(item: object) -> object:
     """JSON has no infinity, which is the SQNR of equal outputs."""
     if isinstance(item, dict):
         return {key: _finite(value) for key, value in item.items()}

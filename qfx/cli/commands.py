@@ -6,29 +6,29 @@ import statistics
 import time
 from argparse import Namespace
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
 
 import qfx
-from qfx.capturing.model import evaluating
-from qfx.cli.data import Data, batch_size, load_data
+from qfx.capturing.eval_mode import evaluating
+from qfx.cli.data import Data, example, load_data
 from qfx.cli.labels import read_labels
-from qfx.cli.models import Source, declared_shape, load_model, preprocessing
+from qfx.cli.models import Source, load_model
 from qfx.cli.onnx_file import OnnxFileModule
-from qfx.data.batches import Batches, Call, blaming
-from qfx.engines import get_engine, get_exporter
+from qfx.data.batches import Batches, blaming
+from qfx.data.calls import Call
+from qfx.engines import Engine, Lowered, get_engine, get_exporter
 from qfx.errors import Error, warn
 from qfx.formats.atomic import check_writable
-from qfx.formats.onnx_import import OnnxModel
 from qfx.ir.module import Module
 from qfx.ir.state import State
+from qfx.ir.types import Anything
 from qfx.report.inspection import megabytes, table
-from qfx.report.layers import Noise
+from qfx.report.noise import Noise, paired_outputs
 from qfx.report.timing import interleaved
 
-Result = tuple[dict[str, Any], str]
+Result = tuple[dict[str, object], str]
 
 
 def quantize(options: Namespace) -> Result:
@@ -56,15 +56,11 @@ def quantize(options: Namespace) -> Result:
         State(graph).notes = {**notes, "preprocess": dataclasses.asdict(preprocess)}
     (qfx.save if is_qfx else qfx.export)(graph, output)
     report, size, seconds = qfx.inspect(graph), output.stat().st_size, time.perf_counter() - start
-    facts = {
-        "output": str(output),
-        "file_size": size,
-        "samples": len(data.chosen),
-        "seconds": seconds,
-    }
+    samples = len(data.chosen)
+    facts = {"output": str(output), "file_size": size, "samples": samples, "seconds": seconds}
     rows = [
         ("wrote", f"{output} ({megabytes(size)})"),
-        ("calibrated on", f"{len(data.chosen)} samples, in {seconds:.1f} s"),
+        ("calibrated on", f"{samples} samples, in {seconds:.1f} s"),
         *(row for row in report.rows() if row[0] != "engine"),
     ]
     return facts | report.to_dict(), table(rows)
@@ -82,31 +78,31 @@ def evaluate(options: Namespace) -> Result:
     data = load_data(dataclasses.replace(source, preprocess=stated), options)
     batches = Batches(data, source.model, purpose="evaluation")
     fast = _runnable(source.model, next(iter(batches)), options)
-    models = {"": fast} | ({"reference_": reference.model} if reference else {})
-    ranks: dict[str, list[torch.Tensor]] = {name: [] for name in models}
     noise, labels = Noise(), None
-    for index, call in enumerate(batches):
-        outputs = {name: _run(model, call, index) for name, model in models.items()}
-        scores = outputs[""][0]
+    own, theirs = (
+        list[torch.Tensor](),
+        list[torch.Tensor](),
+    )  # The five best classes of each sample.
+    outputs = paired_outputs(reference.model if reference else None, fast, batches)
+    for index, (_, expected, actual) in enumerate(outputs):
         if index == 0:
-            labels = _labels(data, scores, options, needed=reference is None)
-        for name, [first, *_] in outputs.items() if scores.ndim == 2 else ():
-            ranks[name].append(first.topk(min(5, first.shape[1])).indices)
+            labels = _labels(data, actual[0], options, needed=reference is None)
         if reference:
-            if [x.shape for x in outputs[""]] != [x.shape for x in outputs["reference_"]]:
-                raise Error("The reference's outputs have other shapes. Name the model's original.")
-            noise.add(outputs["reference_"], outputs[""])
-    best = {name: torch.cat(parts)[: len(data.chosen)] for name, parts in ranks.items() if parts}
-    facts: dict[str, Any] = {"samples": len(data.chosen)}
-    for name, top in best.items() if labels is not None else ():
-        hits = top == torch.tensor(labels)[:, None]
-        facts |= {f"{name}top{k}": float(hits[:, :k].any(1).double().mean()) for k in (1, 5)}
-    if reference and best:
-        facts["top1_agreement"] = float(
-            (best[""][:, 0] == best["reference_"][:, 0]).double().mean()
-        )
-    rows = [(key.replace("_", " ").replace("top", "top-"), f"{x:.1%}") for key, x in facts.items()]
-    rows[0] = ("samples", str(facts["samples"]))
+            noise.add(expected, actual)
+        for ranks, scores in ((own, actual), (theirs, expected)):
+            if scores and scores[0].ndim == 2:
+                ranks.append(scores[0].topk(min(5, scores[0].shape[1])).indices)
+    count, shares = len(data.chosen), dict[str, float]()
+    for prefix, ranks in (("", own), ("reference_", theirs)):
+        if ranks and labels is not None:
+            hits = torch.cat(ranks)[:count] == torch.tensor(labels)[:, None]
+            shares |= {f"{prefix}top{k}": float(hits[:, :k].any(1).double().mean()) for k in (1, 5)}
+    if theirs:
+        same = torch.cat(own)[:count, 0] == torch.cat(theirs)[:count, 0]
+        shares["top1_agreement"] = float(same.double().mean())
+    facts: dict[str, object] = {"samples": count, **shares}
+    rows = [(key.replace("_", " ").replace("top", "top-"), f"{x:.1%}") for key, x in shares.items()]
+    rows.insert(0, ("samples", str(count)))
     if reference:
         facts["sqnr"] = noise.sqnr
         rows.append(("SQNR", f"{noise.sqnr:.1f} dB"))
@@ -118,50 +114,40 @@ def evaluate(options: Namespace) -> Result:
 
 def benchmark(options: Namespace) -> Result:
     source, reference = _sources(options)
-    call = _example(source, batch_size(source, options.batch_size, 1)[0], options)
-    models = {"latency": _runnable(source.model, call, options)}
+    call = example(source, options, options.batch_size)
+    fast = _runnable(source.model, call, options)
+    models: dict[str, nn.Module] = {"latency": fast}
     if reference:
-        models["reference_engine_latency"] = _runnable(
-            reference.model, call, options, models["latency"]
-        )
+        models["reference_engine_latency"] = _runnable(reference.model, call, options, fast.engine)
         models["reference_latency"] = reference.model.eval()
     for model in models.values():
-        _run(model, call, 0)
-    times = interleaved(
-        {k: functools.partial(call, m) for k, m in models.items()}, rounds=5, seconds=0.4
-    )
-    facts: dict[str, Any] = {key: statistics.median(medians) for key, medians in times.items()}
-    engine: Any = models["latency"].engine
-    titles = [engine.name, f"float, {engine.name}", "float, PyTorch"]
+        with blaming("Batch 0"), evaluating(model):
+            call.outputs(model)
+    contenders = {key: functools.partial(call, model) for key, model in models.items()}
+    times = interleaved(contenders, rounds=5, seconds=0.4)
+    latency = {key: statistics.median(medians) for key, medians in times.items()}
+    engine, size = fast.engine.name, call.size()
+    titles, throughput = [engine, f"float, {engine}", "float, PyTorch"], size / latency["latency"]
     rows = [
-        (title, f"{facts[key] * 1e3:.2f} ms (rounds from {min(t) * 1e3:.2f} to {max(t) * 1e3:.2f})")
-        for title, (key, t) in zip(titles, times.items(), strict=False)
+        (title, f"{latency[k] * 1e3:.2f} ms (rounds from {min(t) * 1e3:.2f} to {max(t) * 1e3:.2f})")
+        for title, (k, t) in zip(titles, times.items(), strict=False)
     ]
-    facts |= {
-        "engine": engine.name,
-        "batch_size": call.size(),
-        "throughput": call.size() / facts["latency"],
-    }
-    rows.append(
-        ("throughput", f"{facts['throughput']:.1f} samples a second, in batches of {call.size()}")
-    )
-    return facts, table(rows)
+    rows.append(("throughput", f"{throughput:.1f} samples a second, in batches of {size}"))
+    return {**latency, "engine": engine, "batch_size": size, "throughput": throughput}, table(rows)
 
 
 def inspect(options: Namespace) -> Result:
     source = load_model(options.model, options.weights)
-    graph = source.model
-    if not isinstance(graph, Module):
-        graph = qfx.capture(graph, _example(source, batch_size(source, None, 1)[0], options))
+    model = source.model
+    graph = model if isinstance(model, Module) else qfx.capture(model, example(source, options))
     # A graph for a GPU engine can be inspected where that engine is not.
     on_cpu = State(graph).engine in ("openvino", "onnxruntime")
-    report = qfx.inspect(
-        qfx.lower(graph, **_engine(options)) if options.engine or on_cpu else graph
-    )
+    lower = options.engine or on_cpu
+    report = qfx.inspect(qfx.lower(graph, **_engine(options)) if lower else graph)
     return report.to_dict(), str(report)
 
 
-def _engine(options: Namespace) -> dict[str, Any]:
+def _engine(options: Namespace) -> dict[str, Anything]:
     if options.provider_option and not options.provider:
         raise Error("--provider-option needs --provider.")
     given = {
@@ -187,16 +173,13 @@ def _sources(options: Namespace) -> tuple[Source, Source | None]:
     return source, load_model(options.reference, options.weights) if options.reference else None
 
 
-def _runnable(model: Any, call: Call, options: Namespace, like: Any = None) -> nn.Module:
+def _runnable(
+    model: nn.Module, call: Call, options: Namespace, engine: Engine | None = None
+) -> Lowered | OnnxFileModule:
     if isinstance(model, OnnxFileModule):
         return model
     graph = model if isinstance(model, Module) else qfx.capture(model, call)
-    return qfx.lower(graph, **({"engine": like.engine} if like else _engine(options)))
-
-
-def _run(model: nn.Module, call: Call, index: int) -> list[torch.Tensor]:
-    with blaming(f"Batch {index}"), evaluating(model):
-        return call.outputs(model)
+    return qfx.lower(graph, **({"engine": engine} if engine else _engine(options)))
 
 
 def _labels(data: Data, scores: torch.Tensor, options: Namespace, needed: bool) -> list[int] | None:
@@ -216,29 +199,3 @@ def _labels(data: Data, scores: torch.Tensor, options: Namespace, needed: bool) 
             raise Error(f"{error} Or measure agreement with a float model: --reference.") from error
         warn(f"Only agreement is measured. {error}")
         return None
-
-
-def _example(source: Source, size: int, options: Namespace) -> Call:
-    """Made-up inputs of the model's shapes, for timing."""
-    model: Any = source.model
-    declared: list[tuple[Any, torch.dtype]]
-    if isinstance(model, Module):
-        declared = [(x.shape, x.dtype) for x in model.signature.inputs]
-    elif isinstance(model, OnnxModel | OnnxFileModule):
-        declared = [(x.shape, x.dtype) for x in model.inputs.values()]
-    else:
-        declared = [((size, *preprocessing(source, options)[0].size), torch.float32)]
-    first, tensors = declared_shape(model) or (None,), []
-    for shape, dtype in declared:
-        sizes = [n or options.image_size or 224 for n in shape]
-        sizes[:1] = (
-            [size] if shape and first[0] is None and shape[0] == declared[0][0][0] else sizes[:1]
-        )
-        tensors.append((torch.randn if dtype.is_floating_point else torch.ones)(sizes, dtype=dtype))
-    if not isinstance(model, Module):
-        return Call(tuple(tensors), {})
-    remaining = iter(tensors)
-    given = {name: tree.build(remaining) for name, tree in model.signature.arguments.items()}
-    names = model.signature.positional
-    count = next((i for i, name in enumerate(names) if name not in given), len(names))
-    return Call(tuple(given.pop(name) for name in names[:count]), given)

@@ -1,12 +1,12 @@
-"""From a path on the command line to batches."""
+"""The command's batches: read from a path, or made up for timing."""
 
 import dataclasses
+import itertools
 import sys
 import zipfile
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,12 +14,16 @@ from tqdm import tqdm
 
 from qfx.cli import images
 from qfx.cli.models import Source, declared_shape, preprocessing
-from qfx.data.batches import Parameters
+from qfx.cli.onnx_file import OnnxFileModule
+from qfx.data.calls import Call, Parameters
 from qfx.errors import Error, summary, warn
+from qfx.formats.onnx_import import OnnxModel
 from qfx.formats.qfx_file import MAX_FILE_BYTES
+from qfx.ir.module import Module
 
 _ARRAYS = (".npy", ".npz")
 _LABEL_KEYS = ("labels", "label", "y")
+_Named = dict[str, "np.ndarray[tuple[int, ...], np.dtype[np.generic]]"]
 
 
 @dataclasses.dataclass
@@ -27,14 +31,13 @@ class Data:
     """Batches that are read as they are needed, with a progress bar for each pass over them.
 
     Attributes:
-        chosen: The indices of the samples in use, among the `total` that there are.
+        chosen: The indices of the samples in use.
         whole: Whether the model takes only full batches. The last one then repeats a sample.
         files, preprocess: For images.
         labels: For arrays that came with them.
     """
 
-    read: Callable[[Sequence[int]], Any]
-    total: int
+    read: Callable[[Sequence[int]], object]
     chosen: list[int]
     batch_size: int
     whole: bool
@@ -42,18 +45,17 @@ class Data:
     preprocess: images.Preprocess | None = None
     labels: list[int] | None = None
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[object]:
         bar = tqdm(total=len(self.chosen), unit="sample", leave=False, delay=0.5, file=sys.stderr)
         with bar:
             for start in range(0, len(self.chosen), self.batch_size):
                 indices = self.chosen[start : start + self.batch_size]
-                yield self.read(
-                    indices + indices[-1:] * (self.batch_size - len(indices)) * self.whole
-                )
+                padding = self.batch_size - len(indices) if self.whole else 0
+                yield self.read(indices + indices[-1:] * padding)
                 bar.update(len(indices))
 
 
-def batch_size(source: Source, asked: int | None, default: int) -> tuple[int, bool]:
+def _batch_size(source: Source, asked: int | None, default: int) -> tuple[int, bool]:
     """The batch size to use, and whether it is the only one that the model takes."""
     fixed = (declared_shape(source.model) or [None])[0]
     if fixed and asked not in (None, fixed):
@@ -68,7 +70,7 @@ def load_data(source: Source, options: Namespace) -> Data:
     files = images.find_files(path) if path.is_dir() else [path]
     pictures = [file for file in files if file.suffix.lower() in images.SUFFIXES]
     arrays = [file for file in files if file.suffix.lower() in _ARRAYS]
-    size, whole = batch_size(source, options.batch_size, 8)
+    size, whole = _batch_size(source, options.batch_size, 8)
     if pictures:
         preprocess, known = preprocessing(source, options)
         if not known:
@@ -82,12 +84,36 @@ def load_data(source: Source, options: Namespace) -> Data:
             return torch.stack([preprocess(images.open_image(pictures[i])) for i in indices])
 
         chosen = _spread(len(pictures), options.samples)
-        return Data(read, len(pictures), chosen, size, whole, pictures, preprocess)
+        return Data(read, chosen, size, whole, pictures, preprocess)
     if not arrays:
         raise Error(f"{path} has no images and no .npy or .npz files. Check the path.")
     samples = _Arrays(arrays, source)
     chosen = _spread(len(samples.places), options.samples)
-    return Data(samples.read, len(samples.places), chosen, size, whole, labels=samples.labels())
+    return Data(samples.read, chosen, size, whole, labels=samples.labels())
+
+
+def example(source: Source, options: Namespace, batch_size: int | None = None) -> Call:
+    """Made-up inputs of the model's shapes."""
+    model, (size, whole) = source.model, _batch_size(source, batch_size, 1)
+    declared: list[tuple[Sequence[int | None], torch.dtype]]
+    if isinstance(model, Module):
+        declared = [(x.shape, x.dtype) for x in model.signature.inputs]
+    elif isinstance(model, OnnxModel | OnnxFileModule):
+        declared = [(x.shape, x.dtype) for x in model.inputs.values()]
+    else:
+        declared = [((size, *preprocessing(source, options)[0].size), torch.float32)]
+    tensors = []
+    for shape, dtype in declared:
+        sizes = [n or options.image_size or 224 for n in shape]
+        if shape and not whole and shape[0] == declared[0][0][0]:
+            sizes[0] = size
+        tensors.append((torch.randn if dtype.is_floating_point else torch.ones)(sizes, dtype=dtype))
+    if not isinstance(model, Module):
+        return Call(tuple(tensors), {})
+    remaining = iter(tensors)
+    given = {name: tree.build(remaining) for name, tree in model.signature.arguments.items()}
+    leading = itertools.takewhile(given.__contains__, model.signature.positional)
+    return Call(tuple(map(given.pop, leading)), given)
 
 
 def _spread(total: int, wanted: int | None) -> list[int]:
@@ -101,11 +127,9 @@ class _Arrays:
 
     def __init__(self, files: list[Path], source: Source) -> None:
         self.files, self.parameters = files, Parameters.of(source.model)
-        shape = declared_shape(source.model) or (
-            source.preprocess and (None, *source.preprocess.size)
-        )
-        self.rank = len(shape) if shape else None
-        self._open: tuple[int, dict[str, Any]] | None = None
+        shape, preprocess = declared_shape(source.model), source.preprocess
+        self.rank = len(shape) if shape else preprocess and 1 + len(preprocess.size)
+        self._open: tuple[int, _Named] | None = None
         self.places = []
         for i, file in enumerate(files):
             lengths = {len(array) if array.ndim else 0 for array in self._arrays(i).values()}
@@ -113,7 +137,7 @@ class _Arrays:
                 raise Error(f"{file} must hold arrays with one row for each sample, and some rows.")
             self.places += [(i, row) for row in range(lengths.pop())]
 
-    def _arrays(self, index: int) -> dict[str, Any]:
+    def _arrays(self, index: int) -> _Named:
         if self._open is None or self._open[0] != index:
             arrays = _read_arrays(self.files[index])
             alone = self.rank and arrays and next(iter(arrays.values())).ndim == self.rank - 1
@@ -126,12 +150,11 @@ class _Arrays:
 
     def labels(self) -> list[int] | None:
         key = next(filter(self._is_label, self._arrays(0)), None)
-        found = [self._arrays(i).get(key) for i in range(len(self.files))] if key else [None]
-        if any(x is None or x.dtype.kind not in "iu" or x.size != len(x) for x in found):
-            return None
-        return np.concatenate([x.ravel() for x in found]).tolist()  # type: ignore[union-attr]
+        found = (self._arrays(i).get(key) for i in range(len(self.files))) if key else ()
+        usable = [x for x in found if x is not None and x.dtype.kind in "iu" and x.size == len(x)]
+        return np.concatenate(usable, None).tolist() if len(usable) == len(self.files) else None
 
-    def read(self, indices: Sequence[int]) -> Any:
+    def read(self, indices: Sequence[int]) -> object:
         places = [self.places[i] for i in indices]
         rows = [{k: np.array(x[row]) for k, x in self._arrays(i).items()} for i, row in places]
         try:
@@ -146,7 +169,7 @@ class _Arrays:
         return batch if batch.keys() & self.parameters.named else tuple(batch.values())
 
 
-def _read_arrays(path: Path) -> dict[str, Any]:
+def _read_arrays(path: Path) -> _Named:
     try:
         if path.suffix.lower() == ".npy":
             arrays = {"": np.load(path, mmap_mode="r", allow_pickle=False)}

@@ -24,17 +24,18 @@ class Unreadable(Error):
     """A file is named like an image, but is none."""
 
 
+def is_visible(name: str) -> bool:
+    """Neither hidden nor added by an archiver."""
+    return not name.startswith((".", "__MACOSX"))
+
+
 def find_files(folder: Path) -> list[Path]:
-    """All files at any depth, in order, without hidden ones or those that archivers add."""
+    """All visible files at any depth, in order."""
     files, visited = [], set()
     for place, folders, names in os.walk(folder, followlinks=True):
         visited.add(os.path.realpath(place))
-        folders[:] = sorted(
-            name
-            for name in folders
-            if not name.startswith((".", "__MACOSX"))
-            and os.path.realpath(Path(place, name)) not in visited
-        )
+        new = (name for name in folders if os.path.realpath(Path(place, name)) not in visited)
+        folders[:] = sorted(filter(is_visible, new))
         files += [Path(place, name) for name in sorted(names) if not name.startswith(".")]
     return files
 
@@ -110,7 +111,8 @@ class Preprocess:
         if full[0] * full[1] <= MAX_PIXELS:
             image = image.resize((full[0], full[1]), how).crop(crop)
         else:  # A very long, thin image: enlarge only its middle.
-            image = image.resize((width, height), how, tuple(float(x / ratio) for x in crop))  # type: ignore[arg-type]
+            x0, y0, x1, y1 = (float(x / ratio) for x in crop)
+            image = image.resize((width, height), how, (x0, y0, x1, y1))
         pixels = torch.from_numpy(np.array(image)).reshape(height, width, -1).permute(2, 0, 1) / 255
         mean, std = (torch.tensor(x[:channels])[:, None, None] for x in (self.mean, self.std))
         return (pixels - mean) / std

@@ -8,7 +8,6 @@ import re
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from qfx.errors import Error
 
@@ -36,9 +35,8 @@ def read_lines(path: Path) -> list[Cell]:
 def _read_text(path: Path) -> str:
     try:
         if path.stat().st_size > MAX_BYTES:
-            raise Error(
-                f"{path} is past the {MAX_BYTES >> 20} MiB of a label file. Check the path."
-            )
+            limit = f"{MAX_BYTES >> 20} MiB"
+            raise Error(f"{path} is past the {limit} of a label file. Check the path.")
         data = path.read_bytes()
     except OSError as error:
         raise Error(f"Cannot read the label file {path}: {error.strerror}. Check it.") from error
@@ -54,7 +52,7 @@ def _read_text(path: Path) -> str:
 
 def _json_lines(text: str, path: Path) -> Iterator[str]:
     try:
-        document: Any = json.loads(text)
+        document = json.loads(text)
     except ValueError as error:
         try:
             document = [json.loads(line) for line in text.splitlines() if line.strip()]
@@ -70,7 +68,7 @@ def _json_lines(text: str, path: Path) -> Iterator[str]:
     yield from ("\t".join(map(str, _listed(record))) for record in document)
 
 
-def _listed(item: Any) -> list[Any]:
+def _listed(item: object) -> list[object]:
     return list(item.values()) if isinstance(item, dict) else item if type(item) is list else [item]
 
 
@@ -91,7 +89,7 @@ def folded(text: str) -> str:
 
 
 def _parts(name: str) -> tuple[str, ...]:
-    """A path from its last part backwards, without what differs between people's spellings."""
+    """A path's parts, last first, ignoring case, the kind of slash and an image's suffix."""
     parts = re.split(r"[/\\]", _IMAGE_SUFFIX.sub("", folded(name)))
     return tuple(part for part in reversed(parts) if part not in ("", ".", ".."))
 

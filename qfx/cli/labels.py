@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from qfx.cli import label_files
-from qfx.cli.images import SUFFIXES, find_files
+from qfx.cli.images import SUFFIXES, find_files, is_visible
+from qfx.cli.label_files import Cell, is_label, number_in
 from qfx.errors import Error, require
 
 _WORDNET_ID = re.compile(r"(?<![a-z0-9])n\d{8}(?!\d)", re.IGNORECASE)
@@ -29,15 +30,15 @@ def read_labels(
     return _pick(*_by_position(lines, files, root, path), classes, path)
 
 
-def _pick(cells: list[label_files.Cell], rows: list[int], classes: int, path: Path) -> list[int]:
-    """All of a file's labels are checked, since those that are not used may show it to be wrong."""
+def _pick(cells: list[Cell], rows: list[int], classes: int, path: Path) -> list[int]:
+    """The classes in `rows`. Every row is checked: an unused one may show the file to be wrong."""
     names = sorted({text for _, text in cells})
-    if len(names) == classes and not any(map(label_files.is_label, names)):
+    if len(names) == classes and not any(map(is_label, names)):
         return [names.index(cells[row][1]) for row in rows]
     labels = []
     for line, text in cells:
         where = f"Line {line} of {path}"
-        if (number := label_files.number_in(text)) is not None:
+        if (number := number_in(text)) is not None:
             labels.append(_within(number, classes, where))
         elif match := _WORDNET_ID.match(text):
             labels.append(_imagenet_index(match[0], classes, where))
@@ -80,8 +81,7 @@ def _class_folders(files: list[Path], root: Path) -> tuple[list[str], list[str]]
     """All the class folders, and each file's. A lone folder, such as `val`, is passed through."""
 
     def folders(parent: Path) -> list[Path]:
-        visible = (x for x in parent.iterdir() if not x.name.startswith((".", "__MACOSX")))
-        return [child for child in visible if child.is_dir()]
+        return [child for child in parent.iterdir() if is_visible(child.name) and child.is_dir()]
 
     while len(found := folders(root)) == 1 and folders(found[0]):
         root = found[0]
@@ -98,9 +98,8 @@ def _from_paths(files: list[Path], root: Path, classes: int) -> list[int]:
     if any(ids) and (classes in (1000, 1001) or len(names) != classes):
         if not all(ids):
             raise Error(f"{files[ids.index(None)]} has no WordNet id, unlike the rest. {_REMEDY}")
-        return [
-            _imagenet_index(m[0], classes, str(f)) for m, f in zip(ids, files, strict=True) if m
-        ]
+        pairs = zip(ids, files, strict=True)
+        return [_imagenet_index(match[0], classes, str(file)) for match, file in pairs if match]
     if not names:
         raise Error(
             f"The images in {root} are not all in class folders, and have no WordNet ids in their "
@@ -120,10 +119,10 @@ def _from_paths(files: list[Path], root: Path, classes: int) -> list[int]:
 
 
 def _from_class_list(
-    lines: list[label_files.Cell], files: list[Path], root: Path, classes: int
+    lines: list[Cell], files: list[Path], root: Path, classes: int
 ) -> list[int] | None:
     """A line for each class, such as "n01440764 tench, Tinca tinca", that names its folder."""
-    if len(lines) != classes or all(label_files.number_in(text) is not None for _, text in lines):
+    if len(lines) != classes or all(number_in(text) is not None for _, text in lines):
         return None
     own = (_class_folders(files, root) or ([], []))[1]
     whole = [_plain(text) for _, text in lines]
@@ -150,12 +149,12 @@ def _plain(name: str) -> str:
 
 
 def _by_position(
-    lines: list[label_files.Cell], files: list[Path], root: Path, path: Path
-) -> tuple[list[label_files.Cell], list[int]]:
+    lines: list[Cell], files: list[Path], root: Path, path: Path
+) -> tuple[list[Cell], list[int]]:
     """One label a line, for all the images under `root` in the order of their names."""
     images = sorted({*files, *(f for f in find_files(root) if f.suffix.lower() in SUFFIXES)})
     cells = [(line, text.strip(" \t\"',;")) for line, text in lines]
-    if len(cells) == len(images) + 1 and not label_files.is_label(cells[0][1]):
+    if len(cells) == len(images) + 1 and not is_label(cells[0][1]):
         del cells[0]
     if len(cells) != len(images) or any(re.search(r"[\t,;]|\s\d+$", text) for _, text in cells):
         raise Error(

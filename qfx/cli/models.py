@@ -5,12 +5,13 @@ import difflib
 import importlib
 import importlib.util
 import math
+import operator
 import os
 import sys
 from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 import safetensors.torch
 import torch
@@ -22,7 +23,9 @@ from qfx.errors import Error, require, summary
 from qfx.formats import qfx_file as saved
 from qfx.formats.onnx_import import OnnxModel, import_onnx
 from qfx.formats.pt2 import read_pt2
+from qfx.ir.module import Module
 from qfx.ir.state import State
+from qfx.ir.types import Anything
 
 _READERS: dict[str, Callable[[Path], nn.Module]] = {
     ".qfx": saved.load,
@@ -47,10 +50,8 @@ def load_model(name: str, weights: str | None = None) -> Source:
         if weights:
             raise Error(f"{path} holds its own weights. Leave --weights out.")
         model = _READERS[path.suffix.lower()](path)
-        stated = (State(model).notes if isinstance(model, torch.fx.GraphModule) else {}).get(
-            "preprocess"
-        )
-        return Source(model, stated and Preprocess(**stated))
+        stated = State(model).notes.get("preprocess") if isinstance(model, Module) else None
+        return Source(model, Preprocess(**stated) if isinstance(stated, dict) else None)
     if path.is_file():
         raise Error(
             f"{path} is not a .pt2, .onnx or .qfx file. For a checkpoint, name the architecture "
@@ -89,14 +90,13 @@ def _from_zoo(library: str, name: str, pretrained: bool) -> Source:
     raise Error(f"There is no model {name!r}. {hint}See `qfx quantize --help` for the other forms.")
 
 
-def _timm(timm: Any, name: str, pretrained: bool) -> Source:
-    return _with_stated(timm.create_model(name, pretrained=pretrained))
+def _timm(timm: ModuleType, name: str, pretrained: bool) -> Source:
+    return _with_timm_config(timm.create_model(name, pretrained=pretrained))
 
 
-def _with_stated(model: nn.Module) -> Source:
+def _with_timm_config(model: nn.Module) -> Source:
     """A timm model states its preprocessing, however it was made."""
-    stated: Any = getattr(model, "pretrained_cfg", None)
-    if not stated:
+    if not (stated := getattr(model, "pretrained_cfg", None)):
         return Source(model)
     size = tuple(stated["input_size"])
     resize = math.floor(min(size[1:]) / (stated.get("crop_pct") or 0.875))
@@ -105,7 +105,7 @@ def _with_stated(model: nn.Module) -> Source:
     return Source(model, Preprocess(size, resize, *how))
 
 
-def _torchvision(torchvision: Any, name: str, pretrained: bool) -> Source:
+def _torchvision(torchvision: ModuleType, name: str, pretrained: bool) -> Source:
     name, _, version = name.partition(".")
     weights = torchvision.models.get_model_weights(name)[version or "DEFAULT"]
     model = torchvision.models.get_model(name, weights=weights if pretrained else None)
@@ -121,9 +121,7 @@ def _from_code(place: str, attribute: str) -> Source:
     folder, name = os.path.split(place.removesuffix(".py"))
     sys.path.insert(0, os.path.abspath(folder))
     try:
-        found: Any = importlib.import_module(name)
-        for part in attribute.split("."):
-            found = getattr(found, part)
+        found = operator.attrgetter(attribute)(importlib.import_module(name))
         model = found if isinstance(found, nn.Module) else found()
     except Exception as error:  # The user's own code.
         raise Error(
@@ -132,13 +130,13 @@ def _from_code(place: str, attribute: str) -> Source:
         ) from error
     if not isinstance(model, nn.Module):
         raise Error(f"{place}:{attribute} gave a {type(model).__name__}. Return an nn.Module.")
-    return _with_stated(model)
+    return _with_timm_config(model)
 
 
 def _load_weights(model: nn.Module, path: Path) -> None:
     try:
         if path.suffix == ".safetensors":
-            state: Any = safetensors.torch.load_file(path)
+            state: Anything = safetensors.torch.load_file(path)
         else:
             state = torch.load(path, map_location="cpu", weights_only=True)
         model.load_state_dict(state.get("state_dict", state))
@@ -157,25 +155,19 @@ def preprocessing(source: Source, options: Namespace) -> tuple[Preprocess, bool]
         size = (size[0], options.image_size, options.image_size)
     if len(size) != 3 or size[0] not in (1, 3):
         raise Error(f"The model takes samples of shape {size}, not images. Pass .npy or .npz data.")
-    changes: dict[str, Any] = {
-        "size": size,
-        "resize": own.resize * min(size[1:]) // min(own.size[1:]),
-    }
-    for name in ("mean", "std"):
-        if given := getattr(options, name, None):
-            if len(given) not in (1, size[0]) or (name == "std" and min(given) <= 0):
-                raise Error(f"--{name} takes 1 or {size[0]} numbers, and --std only positive ones.")
-            changes[name] = tuple(given)
-    return dataclasses.replace(own, **changes), source.preprocess is not None or "mean" in changes
+    mean, std = (tuple(getattr(options, name, None) or ()) for name in ("mean", "std"))
+    for name, given in (("mean", mean), ("std", std)):
+        if given and (len(given) not in (1, size[0]) or (name == "std" and min(given) <= 0)):
+            raise Error(f"--{name} takes 1 or {size[0]} numbers, and --std only positive ones.")
+    resize = own.resize * min(size[1:]) // min(own.size[1:])
+    own = Preprocess(size, resize, own.interpolation, own.squash, mean or own.mean, std or own.std)
+    return own, bool(source.preprocess or mean)
 
 
 def declared_shape(model: nn.Module) -> tuple[int | None, ...] | None:
-    """The first input's shape, with None where it is free, if the model came from a file."""
-    if hasattr(model, "signature"):
-        x: Any = model.signature.inputs[0]  # type: ignore[union-attr, index]
+    """The first input's shape, with None where it is dynamic, if the model came from a file."""
+    if isinstance(model, Module):
+        x = model.signature.inputs[0]
         return tuple(None if axis == 0 and 0 in x.dynamic else n for axis, n in enumerate(x.shape))
-    return (
-        next((x.shape for x in model.inputs.values()), None)
-        if isinstance(model, OnnxModel | OnnxFileModule)
-        else None
-    )
+    inputs = model.inputs.values() if isinstance(model, OnnxModel | OnnxFileModule) else ()
+    return next((x.shape for x in inputs), None)

@@ -2,26 +2,28 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
+from qfx.engines import Engine
 from qfx.engines.onnx.cpu import saturates
 from qfx.engines.onnx.onnxruntime import OnnxRuntime
 from qfx.errors import Error
 from qfx.formats.onnx_import import OnnxInput
+from qfx.ir.types import Handle
 
 _NUMPY_NAMES = {"float": "float32", "double": "float64"}
 
 
 class OnnxFileModule(nn.Module):
-    def __init__(self, path: Path, engine: Any) -> None:
+    def __init__(self, path: Path, engine: Engine) -> None:
         super().__init__()
         if not path.is_file():
             raise Error(f"There is no file {path}. Check the path.")
-        if saturates(OnnxRuntime):  # This entry makes it use kernels that do not.
+        assert isinstance(engine, OnnxRuntime)
+        if saturates(OnnxRuntime):  # This entry chooses int8 kernels that do not saturate.
             config = {"session.x64quantprecision": "1", **engine.config}
             engine = dataclasses.replace(engine, config=config)
         self.engine, self._session = engine, engine.load(str(path)).session
@@ -35,7 +37,7 @@ class OnnxFileModule(nn.Module):
         return [torch.from_numpy(x) for x in self._session.run(None, arrays)]
 
 
-def _declared(x: Any) -> OnnxInput:
+def _declared(x: Handle) -> OnnxInput:
     name = x.type.removeprefix("tensor(").removesuffix(")")
     dtype = torch.from_numpy(np.empty(0, _NUMPY_NAMES.get(name, name))).dtype
     return OnnxInput(x.name, tuple(n if isinstance(n, int) else None for n in x.shape), dtype)

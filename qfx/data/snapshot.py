@@ -8,38 +8,43 @@ import functools
 import logging
 import pathlib
 import types
-from collections.abc import Iterator, Mapping, MutableMapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 
 import numpy as np
 import torch
 
+from qfx.ir.types import Anything
+
 _VALUES = (type(None), int, float, complex, str, bytes)
 # These hold no state of a model's, and some keep caches that change when they are only read.
-_CLOSED = (*_VALUES, torch.Tensor, type, types.ModuleType, enum.Enum, logging.Logger, pathlib.Path)
+_OPAQUE = (*_VALUES, torch.Tensor, type, types.ModuleType, enum.Enum, logging.Logger, pathlib.Path)
+
+Contents = Mapping[Anything, object]
+"""An object's items by key, or its attributes by name."""
+_Copy = tuple[str, object, Callable[[object], Contents], Contents]
 
 
 @dataclasses.dataclass(frozen=True)
 class Change:
-    """What one object's items, or its attributes, were and are."""
+    """One object's items, or its attributes, before and after a call."""
 
     name: str
-    before: dict[Any, Any]
-    after: dict[Any, Any]
+    before: Contents
+    after: Contents
 
 
 class Snapshot:
-    """Shallow copies of all that some named objects reach. As a context, it restores them on exit.
+    """Shallow copies of every object reachable from `roots`. A `with` restores them on exit.
 
     The objects themselves are not copied, since a model may compare them by identity.
     """
 
-    def __init__(self, roots: Mapping[str, Any]) -> None:
-        self._copies: list[tuple[str, Any, Any, dict[Any, Any]]] = []
+    def __init__(self, roots: Mapping[str, object]) -> None:
+        self._copies: list[_Copy] = []
         seen, pending = set[int](), collections.deque(roots.items())
         while pending:
             name, item = pending.popleft()
-            if isinstance(item, _CLOSED) or id(item) in seen:
+            if isinstance(item, _OPAQUE) or id(item) in seen:
                 continue
             seen.add(id(item))
             for read in (_items, _attributes):
@@ -57,18 +62,18 @@ class Snapshot:
         for _name, item, read, old in self._changed():
             (_restore_items if read is _items else _restore_attributes)(item, old)
 
-    def _changed(self) -> Iterator[tuple[str, Any, Any, dict[Any, Any]]]:
+    def _changed(self) -> Iterator[_Copy]:
         for name, item, read, old in self._copies:
             new = read(item)
             if list(old) != list(new) or not all(map(same, old.values(), new.values())):
                 yield name, item, read, old
 
 
-def same(a: Any, b: Any) -> bool:
+def same(a: object, b: object) -> bool:
     return a is b or (type(a) is type(b) and isinstance(a, _VALUES) and a == b)
 
 
-def _items(item: Any) -> dict[Any, Any]:
+def _items(item: object) -> Contents:
     if isinstance(item, dict | collections.UserDict):
         return dict(item.items())
     if isinstance(item, list | tuple | collections.deque | bytearray):
@@ -87,7 +92,7 @@ def _items(item: Any) -> dict[Any, Any]:
     return {}
 
 
-def _attributes(item: Any) -> dict[str, Any]:
+def _attributes(item: object) -> Contents:
     cls = type(item)
     slots = ["cell_contents"] if cls is types.CellType else copyreg._slotnames(cls)  # type: ignore[attr-defined]
     found = dict(getattr(item, "__dict__", {}))
@@ -100,7 +105,7 @@ def _attributes(item: Any) -> dict[str, Any]:
     return {k: v for k, v in found.items() if not isinstance(getattr(cls, k, None), cached)}
 
 
-def _restore_items(item: Any, old: dict[Any, Any]) -> None:
+def _restore_items(item: Anything, old: Mapping[object, Anything]) -> None:
     if isinstance(item, np.ndarray):
         item[...] = np.frombuffer(old["data"], item.dtype).reshape(item.shape)
         return
@@ -111,7 +116,7 @@ def _restore_items(item: Any, old: dict[Any, Any]) -> None:
         (item.update if isinstance(item, set) else item.extend)(old.values())
 
 
-def _restore_attributes(item: Any, old: dict[str, Any]) -> None:
+def _restore_attributes(item: object, old: Contents) -> None:
     for name in _attributes(item):
         object.__delattr__(item, name)
     for name, value in old.items():

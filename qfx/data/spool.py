@@ -1,12 +1,16 @@
 """Keeping data on disk, to go through it many times without holding it in memory."""
 
+import functools
 import os
 import pickle
 import tempfile
 import weakref
-from typing import IO, Any
+from collections.abc import Iterator
+from typing import IO, Generic, TypeVar
 
 from qfx.errors import Error, summary
+
+T = TypeVar("T")
 
 
 class NoRoom(Error):
@@ -17,36 +21,47 @@ class Unpicklable(Error):
     """An item cannot be written to any file."""
 
 
-class Spool:
-    """Pickles in an unnamed temporary file, which lasts as long as this object."""
+class SpoolFile:
+    """An unnamed temporary file, from its first use on. Many spools may share one."""
 
-    def __init__(self) -> None:
-        self._file: IO[bytes] | None = None
+    @functools.cached_property
+    def handle(self) -> IO[bytes]:
+        # A buffer would put off the failure of a write until some later read, or `close`.
+        file = tempfile.TemporaryFile(prefix="qfx-", buffering=0)  # noqa: SIM115
+        weakref.finalize(self, file.close)
+        return file
 
-    def write(self, item: Any) -> int:
-        """Append an item, and return the offset to read it from."""
+
+class Spool(Generic[T]):
+    """A list whose items are pickled to a temporary file."""
+
+    def __init__(self, file: SpoolFile | None = None) -> None:
+        self._file, self._offsets = file or SpoolFile(), list[int]()
+
+    def append(self, item: T) -> None:
         try:
             data = memoryview(pickle.dumps(item))
         except Exception as error:  # Each class refuses in its own way.
             raise Unpicklable(summary(error)) from error
         try:
-            if self._file is None:
-                # A buffer would put off the failure of a write until some later read, or `close`.
-                self._file = tempfile.TemporaryFile(prefix="qfx-", buffering=0)  # noqa: SIM115
-                weakref.finalize(self, self._file.close)
-            offset = self._file.seek(0, os.SEEK_END)
+            offset = self._file.handle.seek(0, os.SEEK_END)
             while data:
-                data = data[self._file.write(data) :]
+                data = data[self._file.handle.write(data) :]
         except OSError as error:
             raise NoRoom(
                 f"Cannot spool the data to {tempfile.tempdir or 'a temporary folder'}: "
                 f"{error.strerror}. Free some space there, set TMPDIR to a folder that has it, or "
                 "use fewer batches."
             ) from error
-        return offset
+        self._offsets.append(offset)
 
-    def read(self, offset: int) -> Any:
-        assert self._file is not None
-        with open(self._file.fileno(), "rb", closefd=False) as file:
-            file.seek(offset)
+    def __len__(self) -> int:
+        return len(self._offsets)
+
+    def __getitem__(self, index: int) -> T:
+        with open(self._file.handle.fileno(), "rb", closefd=False) as file:
+            file.seek(self._offsets[index])
             return pickle.load(file)  # Only what this object wrote, to an unnamed file.
+
+    def __iter__(self) -> Iterator[T]:
+        return map(self.__getitem__, range(len(self)))

@@ -1,36 +1,30 @@
 """What a comparison means, and what to try next, in plain words."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Iterable
 
-if TYPE_CHECKING:
-    from qfx.report.comparison import Comparison
+from qfx.report.inspection import Inspection
+from qfx.report.layers import LayerError
 
 _GOOD, _FAIR = 25.0, 15.0  # In dB. docs/accuracy.md has the figures that these come from.
 _FASTER = 1.05
 _LITTLE_WORK = 2e7  # Multiply-adds that take about as long as a call's fixed costs.
 
 
-def verdict(found: "Comparison") -> list[str]:
-    return [_accuracy(found), _speed(found)]
-
-
-def _accuracy(found: "Comparison") -> str:
-    if found.sqnr == -float("inf"):
+def on_accuracy(sqnr: float) -> str:
+    if sqnr == -float("inf"):
         return "The quantized model is broken: its outputs are not finite, or the float's are zero."
-    error = f"The error is {10 ** (-found.sqnr / 20):.1%} of the outputs' size"
-    if found.sqnr >= _GOOD:
+    error = f"The error is {10 ** (-sqnr / 20):.1%} of the outputs' size"
+    if sqnr >= _GOOD:
         return f"{error}, which is expected of int8."
-    if found.sqnr >= _FAIR:
+    if sqnr >= _FAIR:
         return f"{error}: more than int8 needs to lose. Check your own metric."
     return f"{error}: too large to trust."
 
 
-def _speed(found: "Comparison") -> str:
-    report = found.inspection
+def on_speed(report: Inspection, gain: float) -> str:
+    """`gain` is the speed-up over the fastest float model."""
     if report.engine is None:
         return "It is not lowered, so PyTorch only simulates int8. `qfx.lower` makes it fast."
-    gain = min(found.float_latency, found.engine_float_latency or found.float_latency)
-    gain /= found.latency
     if gain >= _FASTER:
         return f"It is {gain:.1f}× as fast as the fastest float model."
     executed = report.executed_int8_share
@@ -45,10 +39,9 @@ def _speed(found: "Comparison") -> str:
     return f"It is no faster than float ({gain:.2f}×), because {cause}."
 
 
-def next_steps(found: "Comparison") -> list[str]:
-    report, steps = found.inspection, []
-    layers = sorted(found.layers, key=lambda layer: layer.sensitivity)
-    if found.sqnr < _GOOD:
+def next_steps(report: Inspection, sqnr: float, errors: Iterable[LayerError]) -> list[str]:
+    layers, steps = sorted(errors, key=lambda layer: layer.sensitivity), []
+    if sqnr < _GOOD:
         steps.append("Quantize with effort=2, which fits each layer's weights to the data.")
         if worst := [layer.name for layer in layers[:3] if layer.sensitivity < _GOOD + 10]:
             steps.append(f"Keep the most sensitive layers in float: exclude={worst!r}.")

@@ -2,27 +2,29 @@
 
 import dataclasses
 import functools
+import math
 import statistics
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import nn
 
 from qfx import errors
+from qfx.capturing import autocast
+from qfx.capturing.eval_mode import evaluating
 from qfx.capturing.foreign import adopt
-from qfx.capturing.model import capture, evaluating
-from qfx.data.batches import Batches, Call, Inputs, blaming
+from qfx.capturing.model import capture
+from qfx.data.batches import Batches, Data
+from qfx.data.calls import Call, Inputs
 from qfx.engines import Lowered
-from qfx.errors import Error
 from qfx.formats.atomic import PathLike, check_writable, replacing
-from qfx.ir.module import Module
 from qfx.passes import Pipeline
 from qfx.passes.rewrite import sequences
 from qfx.report import advice, html
 from qfx.report.inspection import Inspection, inspect, megabytes, table, weight_bytes
-from qfx.report.layers import LayerError, Noise, layer_errors
+from qfx.report.layers import LayerError, layer_errors
+from qfx.report.noise import Noise, paired_outputs
 from qfx.report.timing import interleaved
 
 _LAYER_SAMPLES = 4
@@ -61,9 +63,9 @@ class Comparison:
         """Each quantized layer's error, measured when first read, on up to four samples."""
         return self._layers()
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
         names = [field.name for field in dataclasses.fields(self)[1:-1]]
-        facts = {name: getattr(self, name) for name in names} | {"verdict": advice.verdict(self)}
+        facts = {name: getattr(self, name) for name in names} | {"verdict": self._verdict()}
         return facts | self.inspection.to_dict()
 
     def rows(self) -> list[tuple[str, str]]:
@@ -84,21 +86,28 @@ class Comparison:
 
     def __str__(self) -> str:
         rows = [row for row in self.inspection.rows() if row[0] != "weights"]
-        return f"{table([*self.rows(), *rows])}\n\n" + "\n".join(advice.verdict(self))
+        return f"{table([*self.rows(), *rows])}\n\n" + "\n".join(self._verdict())
 
     def save(self, path: PathLike) -> None:
         """Write one self-contained HTML page."""
         check_writable(path)
-        page = html.page(self)
+        page = html.page(self._repr_html_())
         with replacing(path) as draft:
             draft.write_text(page, encoding="utf-8")
 
     def _repr_html_(self) -> str:
-        return html.fragment(self)
+        steps = advice.next_steps(self.inspection, self.sqnr, self.layers)
+        verdict = " ".join(self._verdict())
+        return html.fragment(self.inspection, self.layers, self.rows(), verdict, steps)
+
+    def _verdict(self) -> list[str]:
+        gain = min(self.float_latency, self.engine_float_latency or math.inf) / self.latency
+        return [advice.on_accuracy(self.sqnr), advice.on_speed(self.inspection, gain)]
 
 
+@autocast.only({})
 def compare(
-    model: nn.Module, quantized: nn.Module, batches: Any, *, inputs: Inputs | None = None
+    model: nn.Module, quantized: nn.Module, batches: Data, *, inputs: Inputs | None = None
 ) -> Comparison:
     """Run a float model and its Q/DQ graph, or better its lowered module, on the same data.
 
@@ -107,20 +116,17 @@ def compare(
     inspection = inspect(quantized)
     noise, samples, agreed, ranked = Noise(), 0, 0, 0
     kept: list[Call] = []
+    data = Batches(batches, model, inputs, purpose="comparison")
+    for call, expected, actual in paired_outputs(model, quantized, data):
+        noise.add(expected, actual)
+        samples += call.size()
+        scores = expected[0]
+        if scores.is_floating_point() and scores.ndim == 2 and scores.shape[1] > 1:
+            agreed += int((scores.argmax(1) == actual[0].argmax(1)).sum())
+            ranked += len(scores)
+        if sum(one.size() for one in kept) < _LAYER_SAMPLES:
+            kept.append(call.map(torch.clone))
     with evaluating(model), evaluating(quantized):
-        for index, call in enumerate(Batches(batches, model, inputs, purpose="comparison")):
-            with blaming(f"Comparison batch {index}"):
-                expected, actual = call.outputs(model), call.outputs(quantized)
-            if [x.shape for x in expected] != [x.shape for x in actual]:
-                raise Error("The two models' outputs differ in shape. Pass a model and its copy.")
-            noise.add(expected, actual)
-            samples += call.size()
-            scores = expected[0]
-            if scores.is_floating_point() and scores.ndim == 2 and scores.shape[1] > 1:
-                agreed += int((scores.argmax(1) == actual[0].argmax(1)).sum())
-                ranked += len(scores)
-            if sum(one.size() for one in kept) < _LAYER_SAMPLES:
-                kept.append(call.map(torch.clone))
         contenders = {"int8": quantized, "float": model, **_engine_float(model, quantized, kept[0])}
         timed = kept[0].map(torch.clone)
         times = interleaved({name: functools.partial(timed, m) for name, m in contenders.items()})
@@ -141,18 +147,19 @@ def compare(
 
 
 def _engine_float(model: nn.Module, quantized: nn.Module, call: Call) -> dict[str, nn.Module]:
-    """The fair rival of int8 is float on the same engine."""
+    """The float model on the same engine, which is the fair baseline for int8."""
     if not isinstance(quantized, Lowered):
         return {}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", errors.Warning)  # Lowering has said all that already.
-        graph: Any = Pipeline(sequences.for_engines()).in_place(capture(model, call, batch=False))
+        graph = Pipeline(sequences.for_engines()).in_place(capture(model, call, batch=False))
         return {"engine": Lowered(graph.graph_module, quantized.engine)}
 
 
-def _layer_errors(model: nn.Module, graph: Any, calls: list[Call]) -> list[LayerError]:
+@autocast.only({})
+def _layer_errors(model: nn.Module, graph: nn.Module, calls: list[Call]) -> list[LayerError]:
     if not isinstance(graph, torch.fx.GraphModule):
         return []
-    own: Module = adopt(graph, "compare")
+    own = adopt(graph, "compare")
     few = Call.joined(calls).rows(slice(_LAYER_SAMPLES))
     return layer_errors(model, own, few if few.fits(own) else calls[0])

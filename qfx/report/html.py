@@ -6,14 +6,9 @@ Everything goes through `_tag`, which escapes whatever is not itself the result 
 import html
 import math
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
 
-from qfx.report import advice
-from qfx.report.inspection import Layer
+from qfx.report.inspection import Inspection, Layer
 from qfx.report.layers import LayerError
-
-if TYPE_CHECKING:
-    from qfx.report.comparison import Comparison
 
 _STYLE = """
 .qfx { font: 15px/1.5 system-ui, sans-serif; color: #1c2330; background: #fff; max-width: 60rem;
@@ -36,7 +31,7 @@ class _Markup(str):
     """Text that is HTML already."""
 
 
-def _tag(name: str, *children: Any, **attributes: Any) -> _Markup:
+def _tag(name: str, *children: object, **attributes: object) -> _Markup:
     shown = "".join(
         f' {key.rstrip("_").replace("_", "-")}="{html.escape(str(value))}"'
         for key, value in attributes.items()
@@ -45,34 +40,39 @@ def _tag(name: str, *children: Any, **attributes: Any) -> _Markup:
     return _Markup(f"<{name}{shown}>{inside}</{name}>")
 
 
-def _table(head: Sequence[str], rows: Iterable[Sequence[Any]]) -> _Markup:
+def _table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> _Markup:
     lines = [_tag("tr", *(_tag("th", cell) for cell in head))] if head else []
     return _tag("table", *lines, *(_tag("tr", *(_tag("td", cell) for cell in row)) for row in rows))
 
 
-def _section(title: str, note: str, body: Any) -> _Markup:
+def _section(title: str, note: str, body: object) -> _Markup:
     return _tag("section", _tag("h2", title), _tag("p", note, class_="note") if note else "", body)
 
 
-def page(found: "Comparison") -> str:
+def page(body: str) -> str:
     return (
         '<!doctype html><html lang="en"><head><meta charset="utf-8"><title>qfx report</title>'
         '<meta name="viewport" content="width=device-width"><link rel="icon" href="data:,">'
-        f"</head><body>{fragment(found)}</body></html>"
+        f"</head><body>{body}</body></html>"
     )
 
 
-def fragment(found: "Comparison") -> str:
-    report, layers = found.inspection, found.layers
+def fragment(
+    report: Inspection,
+    layers: Sequence[LayerError],
+    rows: Sequence[tuple[str, str]],
+    verdict: str,
+    steps: Sequence[str],
+) -> str:
     facts = [row for row in report.rows() if row[0] in ("target", "engine", "in int8")]
-    steps = _tag("ol", *(_tag("li", step) for step in advice.next_steps(found)))
+    in_pytorch = _section("What stayed in PyTorch", "", _reasons(report.in_pytorch))
     return _tag(
         "div",
         _tag("style", _Markup(_STYLE)),
         _tag("h1", "Quantization report"),
-        _tag("p", " ".join(advice.verdict(found)), class_="verdict"),
-        _section("Accuracy, size and speed", "", _table((), [*found.rows(), *facts])),
-        _section("What to try next", "", steps),
+        _tag("p", verdict, class_="verdict"),
+        _section("Accuracy, size and speed", "", _table((), [*rows, *facts])),
+        _section("What to try next", "", _tag("ol", *(_tag("li", step) for step in steps))),
         _section(
             "Error along the depth of the model",
             "The SQNR of each quantized layer's result, in the order that they run. Higher is "
@@ -86,9 +86,7 @@ def fragment(found: "Comparison") -> str:
             _sensitivities(layers),
         ),
         _section("What stayed in float", "", _reasons(report.in_float)),
-        _section("What stayed in PyTorch", "", _reasons(report.in_pytorch))
-        if report.engine
-        else "",
+        in_pytorch if report.engine else "",
         class_="qfx",
     )
 

@@ -4,18 +4,18 @@ import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any
 
-import torch
 from torch import nn
 from torch.fx import Node
 
+from qfx.capturing import autocast
 from qfx.capturing.foreign import adopt
 from qfx.engines import Lowered
 from qfx.engines.plan import specialize
 from qfx.ir import qdq
 from qfx.ir.annotations import reason_of
-from qfx.ir.edit import value_of
+from qfx.ir.edit import nodes_in, operand, value_of
+from qfx.ir.formats import format_of
 from qfx.ir.module import device_of
 from qfx.ir.origin import name_of, op_name
 from qfx.ir.partial import Partial
@@ -42,7 +42,7 @@ class Inspection:
 
     Attributes:
         layers: Every op that has multiply-adds.
-        in_pytorch: The ops that the engine does not run, at those shapes or any that it has met.
+        in_pytorch: The ops that the engine does not run, at those shapes or any seen since.
         partitions: How many separate programs the engine runs. None if the graph is not lowered.
         size: The bytes of all weights.
     """
@@ -72,10 +72,11 @@ class Inspection:
     @functools.cached_property
     def executed_int8_share(self) -> float | None:
         """The same, counted from the kernels that the engine chose. None if it cannot tell."""
-        int8 = self._executed()
+        with autocast.only({}):
+            int8 = self._executed()
         return None if int8 is None else int8 / max(self.multiply_adds, 1)
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
         names = "target engine partitions size multiply_adds int8_share executed_int8_share"
         return {name: getattr(self, name) for name in names.split()} | {
             name: [dataclasses.asdict(layer) for layer in getattr(self, name)]
@@ -125,6 +126,7 @@ def weight_bytes(module: nn.Module) -> int:
     return sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers()))
 
 
+@autocast.only({})
 def inspect(module: nn.Module) -> Inspection:
     """Describe a graph, or a module from `qfx.lower`."""
     if isinstance(module, Partial):
@@ -145,8 +147,7 @@ def inspect(module: nn.Module) -> Inspection:
     def executed() -> int | None:
         if lowered is None or plan is None:
             return None
-        counts = [lowered.engine.int8_multiply_adds(part.graph) for part in plan.parts]
-        return None if None in counts else sum(counts)  # type: ignore[arg-type]
+        return _total([lowered.engine.int8_multiply_adds(part.graph) for part in plan.parts])
 
     return Inspection(
         getattr(State(graph).target, "name", None),
@@ -159,6 +160,10 @@ def inspect(module: nn.Module) -> Inspection:
     )
 
 
+def _total(counts: list[int | None]) -> int | None:
+    return None if None in counts else sum(filter(None, counts))
+
+
 def _merged(model: Partial) -> Inspection:
     parts = [inspect(part) for part in model.parts.values()]
     own = [
@@ -167,34 +172,25 @@ def _merged(model: Partial) -> Inspection:
     ]
     reason = "; ".join(f"{layer.name}: {layer.reason}" for layer in own)
     rest = Layer("the model's own code", "forward", model.float_multiply_adds, "float", reason)
-
-    def executed() -> int | None:
-        counts: Any = [part._executed() for part in parts]
-        return None if None in counts else sum(counts)
-
+    layers = [x for part in parts for x in part.layers]
     return dataclasses.replace(
         parts[0],
-        layers=(
-            *(x for part in parts for x in part.layers),
-            *([rest] if rest.multiply_adds else []),
-        ),
+        layers=(*layers, rest) if rest.multiply_adds else tuple(layers),
         in_pytorch=(*own, *(x for part in parts for x in part.in_pytorch)),
         partitions=sum(part.partitions or 0 for part in parts) if parts[0].engine else None,
         size=weight_bytes(model.model) + sum(part.size for part in parts),
-        _executed=executed,
+        _executed=lambda: _total([part._executed() for part in parts]),
     )
 
 
 def _layer(node: Node, slow: str | None) -> Layer:
-    operands: Any = node.args[:2]
     precision, reason = "float", slow or str(reason_of(node) or "") or None
-    if not slow and role_of(node) and all(map(qdq.is_dequantize, operands)):
-        bits = max(torch.iinfo(value_of(x.args[0]).dtype).bits for x in operands)
-        precision, reason = f"int{bits}", None
+    if not slow and role_of(node) and all(map(qdq.is_dequantize, node.args[:2])):
+        formats = [format_of(value_of(operand(x)).dtype) for x in nodes_in(node.args[:2])]
+        precision, reason = max(formats, key=lambda number: number.bits).name, None
     elif reason is None and bodies_of(node):
         reason = "qfx does not quantize inside this op. A `while_loop` counts as one round"
     elif reason is None:
         reason = "no pass quantized it" if role_of(node) else "qfx does not quantize this op"
-    return Layer(
-        name_of(node), op_name(node), multiply_adds(node, example_shape), precision, reason
-    )
+    work = multiply_adds(node, example_shape)
+    return Layer(name_of(node), op_name(node), work, precision, reason)

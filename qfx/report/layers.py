@@ -2,31 +2,33 @@
 
 import collections
 import dataclasses
-from collections.abc import Collection, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.fx import Node
-from torch.fx.node import map_arg
 
 from qfx.capturing.model import capture
-from qfx.data.batches import Call
+from qfx.data.calls import Call
 from qfx.ir import qdq
 from qfx.ir.annotations import reason_of
-from qfx.ir.edit import attribute, is_mutation
+from qfx.ir.edit import is_mutation, nodes_in, operand, results_of
+from qfx.ir.grid import Grid
 from qfx.ir.module import Module
 from qfx.ir.origin import name_of, op_name
 from qfx.ir.reasons import SMOOTHING
 from qfx.ir.roles import multiply_adds
+from qfx.ir.run import run
 from qfx.ir.shapes import example_shape
 from qfx.ir.state import State
+from qfx.ir.types import Function
 from qfx.passes import Pipeline
 from qfx.passes.rewrite import sequences
 from qfx.report.noise import Noise
 from qfx.targets import get_target
 
 _BINS = 48
+Range = tuple[float, float]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,8 +39,8 @@ class LayerError:
         sqnr: Of its result, with every layer before it quantized too.
         sensitivity: The SQNR of the model's output when it alone is quantized.
         counts, span: A histogram of its input in the float model, and that histogram's ends.
-        grid: The lowest and highest value on its input's grid, if that has one fixed scale.
-        clipped: The share of its input that lies beyond those.
+        grid: The clipping range of its input, if that has a static per-tensor scale.
+        clipped: The share of its input that lies outside that range.
     """
 
     name: str
@@ -47,38 +49,36 @@ class LayerError:
     sqnr: float
     sensitivity: float
     counts: tuple[int, ...]
-    span: tuple[float, float]
-    grid: tuple[float, float] | None
+    span: Range
+    grid: Range | None
     clipped: float
 
 
 @torch.no_grad()
 def layer_errors(model: nn.Module, graph: Module, call: Call) -> list[LayerError]:
     """Measure on one batch. That takes about half a float pass for each quantized layer."""
-    target = State(graph).target or get_target("qnnpack")  # Which has the fewest rewrites.
+    target = State(graph).target or get_target("qnnpack")  # It has the fewest rewrites.
     rewrites = sequences.rewrites(target, equalize="equalized" in State(graph).notes)
-    reference: Any = Pipeline(rewrites).in_place(capture(model, call, batch=False)).graph_module
-    theirs = _by_name(reference)
-    pairs = {n: theirs[key] for key, n in _by_name(graph).items() if key in theirs and _rounds(n)}
-    exact = dict(_run(reference, _inputs(reference, call)))
-    outputs: Any = reference.graph.output_node().args[0]
-    sqnrs = {
-        node: Noise().add([exact[pairs[node]]], [result]).sqnr
-        for node, result in _run(graph, _inputs(graph, call))
-        if node in pairs and result.shape == exact[pairs[node]].shape
-    }
-    errors = []
-    for node, sqnr in sqnrs.items():
-        twin = pairs[node]
-        operands = zip(node.args[:2], twin.args[:2], strict=True)
-        fed = {_source(x): exact[y] for x, y in operands if not _is_weight(x)}  # type: ignore[index]
-        alone = dict(_run(graph, fed, _ancestors(node, fed)))
-        after = dict(_run(reference, exact | {twin: alone[node]}, _descendants(twin)))
-        changed = [after.get(x, exact.get(x)) for x in outputs]
-        sensitivity = Noise().add([exact.get(x) for x in outputs], changed).sqnr
-        rounding: Any = node.args[0]
+    reference = Pipeline(rewrites).in_place(capture(model, call, batch=False)).graph_module
+    assert isinstance(reference, Module)
+    in_float, exact, quantized = _by_name(reference), _values(reference, call), _values(graph, call)
+    outputs, errors = nodes_in(results_of(reference)), []
+    for key, node in _by_name(graph).items():
+        twin = in_float.get(key)
+        if not (twin and all(map(qdq.is_dequantize, node.args[:2]))):
+            continue
+        if quantized[node].shape != exact[twin].shape:
+            continue
+        sqnr = Noise().add([exact[twin]], [quantized[node]]).sqnr
+        operands = [(_before_qdq(operand(node, i)), operand(twin, i)) for i in (0, 1)]
+        fed = {_before_smoothing(x): exact[y] for x, y in operands if x.op != "get_attr"}
+        needed = _reachable([node], lambda x: set(x.all_input_nodes).difference(fed))  # noqa: B023
+        alone = _values(graph, call, fed, needed)
+        changed = _reachable(twin.users, lambda x: x.users)
+        after = _values(reference, call, exact | {twin: alone[node]}, changed)
+        sensitivity = Noise().add([exact[x] for x in outputs], [after[x] for x in outputs]).sqnr
         work = multiply_adds(node, example_shape)
-        shown = _histogram(alone[_unrounded(rounding)], rounding)
+        shown = _histogram(alone[operands[0][0]], Grid.of(operand(node)))
         errors.append(LayerError(name_of(node), op_name(node), work, sqnr, sensitivity, *shown))
     return errors
 
@@ -94,75 +94,48 @@ def _by_name(graph: Module) -> dict[tuple[str, int], Node]:
     return layers
 
 
-def _rounds(layer: Node) -> bool:
-    return all(map(qdq.is_dequantize, layer.args[:2]))
+def _before_qdq(x: Node) -> Node:
+    return _before_qdq(operand(x)) if qdq.is_qdq(x) else x
 
 
-def _unrounded(x: Any) -> Any:
-    while qdq.is_qdq(x):
-        x = x.args[0]
-    return x
+def _before_smoothing(x: Node) -> Node:
+    return _before_smoothing(operand(x)) if reason_of(x) == SMOOTHING else x
 
 
-def _is_weight(x: Any) -> bool:
-    return _unrounded(x).op == "get_attr"
-
-
-def _source(x: Any) -> Node:
-    """The tensor that the float model has in this operand's place."""
-    x = _unrounded(x)
-    while reason_of(x) == SMOOTHING:
-        x = x.args[0]
-    return x
-
-
-def _ancestors(node: Node, known: Collection[Node]) -> set[Node]:
-    found, pending = set(), [node]
+def _reachable(start: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -> set[Node]:
+    found, pending = set(), list(start)
     while pending:
         found.add(node := pending.pop())
-        pending += [x for x in node.all_input_nodes if x not in known and x not in found]
+        pending += [x for x in neighbours(node) if x not in found]
     return found
 
 
-def _descendants(node: Node) -> set[Node]:
-    found, pending = set(), list(node.users)
-    while pending:
-        found.add(node := pending.pop())
-        pending += [user for user in node.users if user not in found]
-    return found
+def _values(
+    graph: Module,
+    call: Call,
+    known: dict[Node, Tensor] | None = None,
+    only: set[Node] | None = None,
+) -> dict[Node, Tensor]:
+    """The `known` results, and those of every node, or of `only` these. Buffers are not written."""
+    values = dict(known or {})
+
+    def step(node: Node, args: Sequence[object], compute: Function) -> object:
+        if (only is None or node in only) and not is_mutation(node):
+            values[node] = compute(*args)
+        return values.get(node)
+
+    run(graph, graph.signature.flatten(call.args, call.kwargs), step)
+    return values
 
 
-def _inputs(graph: Module, call: Call) -> dict[Node, Any]:
-    tensors = graph.signature.flatten(call.args, call.kwargs)
-    return dict(zip(graph.graph.find_nodes(op="placeholder"), tensors, strict=True))
-
-
-def _run(
-    graph: Module, known: dict[Node, Any], only: Collection[Node] | None = None
-) -> Iterator[tuple[Node, Any]]:
-    """Yield what is known, then compute the other nodes, or `only` these, in order."""
-    values = dict(known)
-    yield from known.items()
-    for node in graph.graph.nodes:
-        if (node in known if only is None else node not in only) or is_mutation(node):
-            continue
-        if node.op == "get_attr":
-            values[node] = attribute(graph, node)
-        elif node.op == "call_function":
-            args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
-            values[node] = node.target(*args, **kwargs)
-        else:
-            continue
-        yield node, values[node]
-
-
-def _histogram(x: Tensor, rounding: Any) -> tuple[Any, ...]:
-    x, grid, clipped = x.float(), None, 0.0
+def _histogram(x: Tensor, grid: Grid | None) -> tuple[tuple[int, ...], Range, Range | None, float]:
+    """The last four fields of a `LayerError`."""
+    x, limits, clipped = x.float(), None, 0.0
     low, high = float(x.min()), float(x.max())
-    if rounding.target is qdq.DQ:
-        scale, zero_point, qmin, qmax = rounding.args[1:5]
-        grid = ((qmin - zero_point) * scale, (qmax - zero_point) * scale)
-        clipped = float(((x < grid[0] - scale / 2) | (x > grid[1] + scale / 2)).float().mean())
-        low, high = min(low, grid[0]), max(high, grid[1])
+    if grid and grid.axis is None:
+        first, last = map(float, grid.limits(()))
+        half_step = float(grid.scale) / 2
+        clipped = float(((x < first - half_step) | (x > last + half_step)).float().mean())
+        low, high, limits = min(low, first), max(high, last), (first, last)
     high = max(high, low + 1e-30)
-    return tuple(torch.histc(x, _BINS, low, high).int().tolist()), (low, high), grid, clipped
+    return tuple(torch.histc(x, _BINS, low, high).int().tolist()), (low, high), limits, clipped

@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 
 from torch import Tensor, nn
 
-from qfx.capturing.model import evaluating
-from qfx.data.batches import Batches, Call, blaming
+from qfx.capturing.eval_mode import evaluating
+from qfx.data.batches import Batches, blaming
+from qfx.data.calls import Call
 from qfx.errors import Error
 
 

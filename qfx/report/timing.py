@@ -3,7 +3,6 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import torch
 
@@ -13,7 +12,7 @@ _PAUSE = 0.05
 
 @torch.no_grad()
 def interleaved(
-    contenders: Mapping[str, Callable[[], Any]], *, rounds: int = 3, seconds: float = 0.1
+    contenders: Mapping[str, Callable[[], object]], *, rounds: int = 3, seconds: float = 0.1
 ) -> dict[str, list[float]]:
     """Each contender's median seconds per call, in each round. They take turns in every round."""
     medians: dict[str, list[float]] = {name: [] for name in contenders}
@@ -28,7 +27,7 @@ def interleaved(
     return medians
 
 
-def _timed(call: Callable[[], Any]) -> float:
+def _timed(call: Callable[[], object]) -> float:
     start = time.perf_counter()
     call()
     if torch.cuda.is_initialized():

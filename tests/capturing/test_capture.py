@@ -53,3 +53,20 @@ def test_idle_dropout_does_not_take_over_the_other_readers_of_its_input():
     graph = qfx.capture(model, torch.randn(2, 3)).graph
     [sine] = graph.find_nodes(op="call_function", target=torch.ops.aten.sin.default)
     assert sine.args[0].op == "placeholder"
+
+
+@pytest.mark.parametrize("source", ["qfx", "torch.export"])
+def test_a_graph_that_is_captured_again_keeps_its_module_names(source):
+    """`model` is the usual name of a backbone, and also what capture's own wrapper calls it."""
+    model, x = nn.Sequential(), torch.randn(8, 4)
+    model.add_module("model", nn.Sequential(nn.Linear(4, 4), nn.ReLU()))
+    model.add_module("head", nn.Linear(4, 2))
+    graph = model
+    if source == "torch.export":
+        graph = torch.export.export(model, (x,), dynamic_shapes=({0: torch.export.Dim.AUTO},))
+        graph = graph.module()
+    for _ in range(3):
+        graph = qfx.capture(graph, x)
+        assert [layer.name for layer in qfx.inspect(graph).layers] == ["model.0", "head"]
+    report = qfx.inspect(qfx.quantize(graph, x, exclude="model"))
+    assert [layer.name for layer in report.in_float] == ["model.0"]

@@ -80,3 +80,27 @@ def test_the_page_is_self_contained_and_names_stay_text(tmp_path):
     assert f"float{NAME}" in page.text
     assert "Keep the most sensitive layers in float" in page.text
     assert found._repr_html_() in (tmp_path / "report.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("lowered", [False, True])
+def test_the_callers_autocast_does_not_change_a_report(lowered):
+    model, batches = fragile(), data()
+    q = qfx.quantize(model, batches, effort=0, exclude="0")
+    q = qfx.lower(q) if lowered else q
+
+    def facts():
+        found = qfx.compare(model, q, batches[:2])
+        return found.sqnr, found.top1_agreement, found.layers, qfx.inspect(q).to_dict()
+
+    expected = facts()
+    with torch.autocast("cpu", torch.bfloat16):
+        assert facts() == expected
+
+
+def test_a_comparison_that_fails_leaves_the_model_and_gradients_as_they_were():
+    model = fragile().train()
+    other = qfx.quantize(nn.Linear(32, 3), data())
+    with pytest.raises(qfx.Error, match="differ in shape"):
+        qfx.compare(model, other, data())
+    assert model.training
+    assert torch.is_grad_enabled()

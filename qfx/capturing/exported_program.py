@@ -1,8 +1,7 @@
-"""Reading what `torch.export` made."""
+"""From an `ExportedProgram` to a graph with its own weights, and its conditions on sizes."""
 
 import re
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import nn
@@ -14,16 +13,16 @@ from torch.fx.node import map_arg
 from qfx.capturing.tracing import ORIGIN
 from qfx.errors import Error
 from qfx.ir import conditions, shapes
-from qfx.ir.edit import attribute, prune, store, value_of
+from qfx.ir.edit import attribute, prune, results_of, store, value_of
 from qfx.ir.module import Module
-from qfx.ir.origin import class_name
+from qfx.ir.origin import class_name, modules_of
 from qfx.ir.roles import WEIGHTED, role_of
 
 
 def to_module(program: ExportedProgram, names: Sequence[str]) -> Module:
     """A module with its own copies of the weights, from the export of a wrapper's `model`."""
     module = Module(nn.Module(), Graph())
-    graph, copies, by_name = module.graph, dict[Node, Node](), dict[Any, Node]()
+    graph, copies, by_name = module.graph, dict[Node, Node](), dict[str | None, Node]()
     state = {**program.state_dict, **program.constants}
     specs = {spec.arg.name: spec for spec in program.graph_signature.input_specs}
     placeholders = program.graph.find_nodes(op="placeholder")
@@ -39,7 +38,7 @@ def to_module(program: ExportedProgram, names: Sequence[str]) -> Module:
         if node.op == "call_function":
             copies[node] = copy = graph.node_copy(node, copies.__getitem__)
             copy.meta = {k: v for k, v in node.meta.items() if k in ("val", "stack_trace")}
-            copy.meta["nn_module_stack"] = _module_stack(copy, node, program)
+            copy.meta["nn_module_stack"] = _module_stack(copy, node)
         elif node.op == "get_attr":
             body = attribute(program.graph_module, node)
             copies[node] = graph.get_attr(store(module, str(node.target), body))
@@ -55,7 +54,7 @@ def to_module(program: ExportedProgram, names: Sequence[str]) -> Module:
                 copies[node] = by_name[target] = graph.create_node("get_attr", name)
                 copies[node].meta["val"] = value_of(node)
     outputs = []
-    results: Any = map_arg(program.graph.output_node().args[0], copies.__getitem__)
+    results = map_arg(results_of(program.graph_module), copies.__getitem__)
     for spec, result in zip(program.graph_signature.output_specs, results, strict=True):
         if spec.kind == OutputKind.USER_OUTPUT:
             outputs.append(result)
@@ -71,11 +70,10 @@ def _unwrapped(path: str | None) -> str:
     return "" if path in (None, "model") else str(path).removeprefix("model.")
 
 
-def _module_stack(copy: Node, node: Node, program: ExportedProgram) -> dict[str, tuple[str, str]]:
-    if (earlier := node.meta.get("custom", {}).get(ORIGIN)) is not None:
-        return {path: (path, cls) for path, cls in earlier}
-    found = list(node.meta.get("nn_module_stack", {}).values())[1:]
-    stack = {_unwrapped(path.split("@")[0]): str(cls) for path, cls in found}
+def _module_stack(copy: Node, node: Node) -> dict[str, tuple[str, str]]:
+    if (found := node.meta.get("custom", {}).get(ORIGIN)) is None:
+        found = [(_unwrapped(path.split("@")[0]), cls) for path, cls in modules_of(node)[1:]]
+    stack = {path.split("@")[0]: str(cls) for path, cls in found}
     # A layer that is used through its weight, like attention's `out_proj`, keeps its name.
     weight = copy.args[1] if role_of(copy) in WEIGHTED else None
     if isinstance(weight, Node) and weight.op == "get_attr":
@@ -102,15 +100,16 @@ def input_sizes(
         if isinstance(size, torch.SymInt) and not size.node.expr.is_Number
     }
     symbols = {size.expr: at for at, size in reversed(sizes.items()) if size.expr.is_Symbol}
-    environment = next((size.shape_env for size in sizes.values()), None)
+    env = next((size.shape_env for size in sizes.values()), None)
     try:
         assumed = [
             ("Equality", ("size", *at), conditions.encode(size.expr, symbols))
             for at, size in sizes.items()
             if symbols.get(size.expr) != at
         ]
-        for guard in environment.guards if environment else ():
-            expression = guard.expr.xreplace(environment.replacements)  # type: ignore[union-attr]
+        guards, replacements = (env.guards, env.replacements) if env else ((), {})
+        for guard in guards:
+            expression = guard.expr.xreplace(replacements)
             place = str(getattr(guard.sloc.framework_loc, "filename", guard.sloc.framework_loc))
             if expression.free_symbols and not place.startswith(libraries):
                 assumed.append(conditions.encode(expression, symbols))
