@@ -2,10 +2,8 @@
 
 import collections
 import operator
-from collections.abc import Callable, Collection, Iterable
-from typing import Any
+from collections.abc import Collection, Iterable
 
-from torch import nn
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
@@ -16,9 +14,9 @@ from qfx.ir.edit import attribute, is_pure, value_of
 
 
 def partition(
-    graph: GraphModule, builder: Builder, wrap: Callable[[GraphModule], nn.Module]
-) -> tuple[GraphModule, dict[Node, str]]:
-    """A graph of flat tensors that calls `wrap(part)` for each part, and why each other op is out.
+    graph: GraphModule, builder: Builder
+) -> tuple[GraphModule, dict[str, GraphModule], dict[Node, str]]:
+    """A flat graph that calls each part, the parts by name, and why each other op is left out.
 
     Nodes go into stages, each as early as its inputs allow: PyTorch runs the even stages and the
     engine the odd ones. Constants, sizes and DQs belong to no stage, and are copied to wherever
@@ -38,7 +36,7 @@ def partition(
         if node.op.startswith("call") and (node not in copied or node in results):
             members[stage[node]].append(node)
 
-    outer, root = Graph(), dict[str, Any]()
+    outer, root, parts = Graph(), dict[str, object](), dict[str, GraphModule]()
     done = {node: outer.placeholder(node.name) for node in nodes if node.op == "placeholder"}
 
     def fetch(node: Node) -> Node:
@@ -54,12 +52,12 @@ def partition(
                 fetch(node)
             continue
         part, inputs, outputs = _extract(graph, members[number], copied, results)
-        root[name := f"qfx_part_{number // 2}"] = wrap(part)
+        parts[name := f"qfx_part_{number // 2}"] = part
         call = outer.call_module(name, tuple(map(fetch, inputs)))
         for index, node in enumerate(outputs):
             done[node] = outer.call_function(operator.getitem, (call, index))
     outer.output(map_arg(graph.graph.output_node().args[0], fetch))
-    return GraphModule(root, outer), reasons
+    return GraphModule(root | parts, outer), parts, reasons
 
 
 def _stages(
@@ -93,10 +91,7 @@ def _only_pytorch_reads(quantize: Node, reasons: dict[Node, str]) -> bool:
 
 
 def _extract(
-    graph: GraphModule,
-    members: list[Node],
-    copied: set[Node],
-    results: Collection[Node],
+    graph: GraphModule, members: list[Node], copied: set[Node], results: Collection[Node]
 ) -> tuple[GraphModule, list[Node], list[Node]]:
     """One stage as a graph of its own, with the nodes that it reads and those that it provides."""
     own = set(members)

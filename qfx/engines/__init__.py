@@ -2,10 +2,10 @@
 
 import dataclasses
 import importlib
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
-from qfx.engines.base import Engine, Runner
+from qfx.engines.base import Engine, Exporter, Runner
 from qfx.engines.lowered import Lowered
 from qfx.errors import Error
 
@@ -23,32 +23,31 @@ _SUFFIXES = {
 }
 
 
-def _make(place: str, options: dict[str, Any]) -> Any:
+def _class_taking(options: Mapping[str, object], place: str) -> type:
     module, _, name = place.rpartition(".")
     cls = getattr(importlib.import_module(f"{__name__}.{module}"), name)
     known = [field.name for field in dataclasses.fields(cls)]
     if unknown := sorted(options.keys() - known):
         owner = getattr(cls, "name", module.partition(".")[0])
         raise Error(f"{owner} has no option {unknown[0]!r}. Its options are: {known}.")
-    return cls(**options)
+    return cls
 
 
-def get_engine(engine: Engine | str, options: dict[str, Any]) -> Engine:
+def get_engine(engine: Engine | str, options: Mapping[str, object]) -> Engine:
     if isinstance(engine, Engine):
         return dataclasses.replace(engine, **options) if options else engine  # type: ignore[type-var]
     if not isinstance(engine, str) or engine not in _ENGINES:
         raise Error(f"There is no engine {engine!r}. Use one of: {', '.join(_ENGINES)}.")
-    return _make(_ENGINES[engine], options)
+    return _class_taking(options, _ENGINES[engine])(**options)
 
 
-def get_exporter(path: Path, options: dict[str, Any]) -> Any:
-    """What writes files of this kind: it has `dynamic`, `builder()` and `write(graph, path)`."""
+def get_exporter(path: Path, options: Mapping[str, object]) -> Exporter:
     if path.suffix.lower() not in _SUFFIXES:
         raise Error(
             f"Cannot tell a format from the name {path.name!r}. End it with one of "
             f"{', '.join(_SUFFIXES)}, or use `qfx.save` for a .qfx file."
         )
-    return _make(_SUFFIXES[path.suffix.lower()], options)
+    return _class_taking(options, _SUFFIXES[path.suffix.lower()])(**options)
 
 
 __all__ = ["Engine", "Lowered", "Runner"]

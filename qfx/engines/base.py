@@ -1,14 +1,16 @@
-"""What an engine is."""
+"""What an engine is, and what an exporter is."""
 
 import abc
 from collections.abc import Callable, Sequence
-from typing import ClassVar
+from pathlib import Path
+from typing import ClassVar, Protocol
 
 import torch
 from torch.fx import GraphModule, Node
 
 from qfx.converters import Builder
 from qfx.errors import Error
+from qfx.ir.module import Module
 
 Runner = Callable[[Sequence[torch.Tensor], Sequence[torch.Tensor]], None]
 """Computes from the inputs into the outputs. All are contiguous, and on the engine's device.
@@ -41,13 +43,13 @@ class Engine(abc.ABC):
 
     @abc.abstractmethod
     def compile(self, part: GraphModule) -> Runner:
-        """Make ready to run a graph of flat tensors, from `build(part, self.builder())`."""
+        """Compile a graph of flat tensors, starting from `build(part, self.builder())`."""
 
     def device(self) -> torch.device:
         """Where the engine runs. It raises an Error if it cannot run on this machine."""
         return torch.device("cpu")
 
-    def check(self, graph: GraphModule) -> None:
+    def check(self, graph: Module) -> None:
         """Raise an Error if the options do not fit this graph."""
         return
 
@@ -58,3 +60,13 @@ class Engine(abc.ABC):
     def int8_multiply_adds(self, part: GraphModule) -> int | None:
         """How many of a part's multiply-adds its kernels do in int8, if the engine can tell."""
         return None
+
+
+class Exporter(Protocol):
+    """Writes one kind of engine file, with dynamic shapes if `dynamic` is set."""
+
+    dynamic: ClassVar[bool]
+
+    def builder(self) -> Builder: ...
+
+    def write(self, graph: Module, path: Path) -> None: ...

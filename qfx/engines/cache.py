@@ -1,10 +1,11 @@
-"""Compiled programs on disk, for engines whose compilation takes minutes."""
+"""Keeping compiled programs: in memory between calls, and on disk between processes."""
 
+import collections
 import hashlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch.fx import GraphModule
@@ -17,14 +18,39 @@ from qfx.formats.atomic import PathLike, replacing
 from qfx.ir.edit import attribute, value_of
 
 Program = TypeVar("Program")
+_KEPT_CALLS = 1024
 _log = logging.getLogger(__name__)
 
 
-def fingerprint(part: GraphModule, *context: Any) -> str:
+class Recent(dict[Hashable, Program]):
+    """The last few programs that were made. As a dict, it has the one that served each call.
+
+    So a call that was seen before costs one lookup, however long finding its program took.
+    """
+
+    def __init__(self, limit: int) -> None:
+        self.made = collections.deque[tuple[Hashable, Program]](maxlen=limit)
+
+    def made_for(self, key: Hashable) -> list[Program]:
+        return [program for other, program in list(self.made) if other == key]
+
+    def add(self, key: Hashable, program: Program) -> None:
+        if len(self.made) == self.made.maxlen:
+            self.clear()  # Nothing may keep the oldest program alive.
+        self.made.append((key, program))
+
+    def serve(self, call: Hashable, program: Program) -> Program:
+        if len(self) == _KEPT_CALLS:
+            self.clear()
+        self[call] = program
+        return program
+
+
+def fingerprint(part: GraphModule, *context: object) -> str:
     """A digest of a graph's ops, shapes and weights, and of the `repr` of each context item."""
     digest = hashlib.sha256(repr((__version__, context)).encode())
     index = {node: f"%{i}" for i, node in enumerate(part.graph.nodes)}
-    symbols: dict[Any, str] = {}
+    symbols: dict[object, str] = {}
     for node in index:
         example, facts = value_of(node), [node.op, map_arg((node.args, node.kwargs), index.get)]
         if isinstance(example, torch.Tensor):

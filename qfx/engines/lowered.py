@@ -1,9 +1,12 @@
-"""The module that `qfx.lower` returns."""
+"""The module that `qfx.lower` returns.
 
-import collections
+A graph goes one way. For each new input shape it is specialized and partitioned (`plan.py`). On a
+part's first call, the engine converts and compiles it, and then runs it (`part.py`).
+"""
+
 import copy
 import os
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 from torch import nn
@@ -11,14 +14,16 @@ from torch.fx import Node
 
 from qfx.engines import forking
 from qfx.engines.base import Engine
-from qfx.engines.plan import Plan, Shapes, specialize
+from qfx.engines.cache import Recent
+from qfx.engines.guards import Guards
+from qfx.engines.part import Shapes
+from qfx.engines.plan import Plan, specialize
 from qfx.errors import Error, warn
 from qfx.ir.module import Module
 from qfx.ir.origin import describe
+from qfx.ir.types import Anything
 
-# Each plan for one shape holds a copy of the weights, in the engine's layout.
-_KEPT_PLANS = 8
-_KEPT_SHAPES = 1024
+_KEPT_PLANS = 8  # Each plan for one shape holds a copy of the weights, in the engine's layout.
 
 
 class Lowered(nn.Module):
@@ -38,7 +43,7 @@ class Lowered(nn.Module):
         self, graph: Module, engine: Engine, strict: bool = False, check_nan: bool = False
     ) -> None:
         super().__init__()
-        self._check_nan, self._process = check_nan, os.getpid()
+        self._strict, self._check_nan, self._process = strict, check_nan, os.getpid()
         self.engine, self._device = engine, engine.device()
         self.signature = graph.signature
         graph = graph.to(self._device)
@@ -47,16 +52,15 @@ class Lowered(nn.Module):
             warn(f"{engine.name} computes in float {list_reasons(slow, 1)}.")
         # Not a submodule: programs have copies of the weights, which `.to()` could not follow.
         self.__dict__["graph"] = graph
-        self._plans: collections.OrderedDict[Shapes, Plan] = collections.OrderedDict()
-        self._served: dict[Shapes, Plan] = {}
-        self._dynamic: Plan | None = None
+        self._plans = Recent[Plan](_KEPT_PLANS)
+        self._dynamic: tuple[Plan, Guards] | None = None
         self._dynamic_tried = not any(x.dynamic for x in self.signature.inputs)
-        self._report = _Reporter(engine.name, strict)
+        self._reported: dict[str, tuple[Node, str]] = {}
         self.plan = self._plan(tuple(x.shape for x in self.signature.inputs))
         self.eval()
 
     @torch.compiler.disable
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: object, **kwargs: object) -> Anything:
         if torch._C._is_any_autocast_enabled():  # A program has the graph's own dtypes.
             with torch._C._DisableAutocast():
                 return self.forward(*args, **kwargs)
@@ -72,12 +76,18 @@ class Lowered(nn.Module):
                 "Call the model under `torch.no_grad()`, or detach the input."
             )
         shapes = tuple([x.shape for x in inputs])
-        plan = self._served.get(shapes) or self._plan(shapes)
-        if all(x.device == self._device for x in inputs):
-            return self.signature.unflatten(plan.run(*inputs), args, kwargs)
-        home = inputs[0].device
-        outputs = plan.run(*(x.to(self._device) for x in inputs))
-        outputs = [x.to(home) if torch.is_tensor(x) else x for x in outputs]
+        plan = self._plans.get(shapes) or self._plan(shapes)
+        for x in inputs:
+            if x.device != self._device:
+                outputs = plan.run(*(y.to(self._device) for y in inputs))
+                outputs = [y.to(inputs[0].device) if torch.is_tensor(y) else y for y in outputs]
+                break
+        else:
+            outputs = plan.run(*inputs)
+        for part in plan.parts:
+            if part.failure is not None:
+                self._report({plan.ops_of(part)[-1]: part.failure})
+                plan.drop(part, part.failure)
         return self.signature.unflatten(outputs, args, kwargs)
 
     def _refuse_nan(self, inputs: list[torch.Tensor]) -> None:
@@ -90,64 +100,55 @@ class Lowered(nn.Module):
 
     def _plan(self, shapes: Shapes) -> Plan:
         with forking.compiling:
-            plan = self._plans.get(shapes) or self._dynamic_plan(shapes)
+            plan = next(iter(self._plans.made_for(shapes)), None) or self._dynamic_plan(shapes)
             if plan is None:
                 plan = self._new_plan(shapes)
                 self._report(plan.in_pytorch)
-                self._plans[shapes] = plan
-            if len(self._plans) > _KEPT_PLANS:
-                self._served.pop(self._plans.popitem(last=False)[0], None)
-            if len(self._served) > _KEPT_SHAPES:
-                self._served = {}
-            self._served[shapes] = plan
-            return plan
+                self._plans.add(shapes, plan)
+            return self._plans.serve(shapes, plan)
 
     def static_plan(self, shapes: Shapes) -> Plan:
         """A plan in which every size is a number, for reports."""
-        return self._plans.get(shapes) or self._new_plan(shapes)
+        return next(iter(self._plans.made_for(shapes)), None) or self._new_plan(shapes)
 
     def in_pytorch(self) -> dict[Node, str]:
         """What PyTorch has been left with at any shape so far, with the reasons."""
-        return dict(list(self._report.reported.values()))
+        return dict(list(self._reported.values()))
 
     def _new_plan(self, shapes: Shapes | None) -> Plan:
         with torch._C._DisableAutocast():
-            return Plan(specialize(self.graph, shapes, self._device), self.engine, self._report)
+            return Plan(specialize(self.graph, shapes, self._device), self.engine)
 
     def _dynamic_plan(self, shapes: Shapes) -> Plan | None:
-        if self.engine.static_shapes is None or len(self._plans) < self.engine.static_shapes:
+        if self.engine.static_shapes is None or len(self._plans.made) < self.engine.static_shapes:
             return None
         if not self._dynamic_tried:
             plan = self._new_plan(None)
-            self._dynamic, self._dynamic_tried = None if plan.in_pytorch else plan, True
-        return self._dynamic if self._dynamic and self._dynamic.holds_for(shapes) else None
+            self._dynamic = None if plan.in_pytorch else (plan, Guards(plan.graph))
+            self._dynamic_tried = True
+        return self._dynamic[0] if self._dynamic and self._dynamic[1].hold_for(shapes) else None
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Lowered":
+    def _report(self, reasons: dict[Node, str]) -> None:
+        """Warn once of each node that PyTorch runs, or with `strict` raise an Error."""
+        name = self.engine.name
+        if reasons and self._strict:
+            raise Error(
+                f"{name} cannot run {list_reasons(reasons)}. "
+                "Rewrite those ops, or leave `strict` off to keep them in PyTorch."
+            )
+        if new := {node: why for node, why in reasons.items() if node.name not in self._reported}:
+            self._reported |= {node.name: (node, why) for node, why in new.items()}
+            warn(f"PyTorch, not {name}, runs {list_reasons(new)}. See `qfx.inspect`.")
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "Lowered":
         graph = copy.deepcopy(self.graph, memo)
-        return Lowered(graph, self.engine, self._report.strict, self._check_nan)
+        return Lowered(graph, self.engine, self._strict, self._check_nan)
 
     def __reduce__(self) -> NoReturn:
         raise Error("A lowered module cannot be pickled. `qfx.save` its graph, and lower that.")
 
     def extra_repr(self) -> str:
         return f"{self.engine}, parts={len(self.plan.parts)}"
-
-
-class _Reporter:
-    """Says once of each node that PyTorch runs it."""
-
-    def __init__(self, engine: str, strict: bool) -> None:
-        self.engine, self.strict, self.reported = engine, strict, dict[str, tuple[Node, str]]()
-
-    def __call__(self, reasons: dict[Node, str]) -> None:
-        if reasons and self.strict:
-            raise Error(
-                f"{self.engine} cannot run {list_reasons(reasons)}. "
-                "Rewrite those ops, or leave `strict` off to keep them in PyTorch."
-            )
-        if new := {node: why for node, why in reasons.items() if node.name not in self.reported}:
-            self.reported |= {node.name: (node, why) for node, why in new.items()}
-            warn(f"PyTorch, not {self.engine}, runs {list_reasons(new)}. See `qfx.inspect`.")
 
 
 def list_reasons(reasons: dict[Node, str], most: int = 3) -> str:

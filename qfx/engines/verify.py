@@ -1,21 +1,23 @@
-"""Telling an engine's fault from its rounding.
+"""Telling an engine's fault from its rounding error.
 
-An engine rounds a few near-ties the other way, and in a deep graph that grows until every value is
-rounded anew. Its results can then be as far from the Q/DQ graph's as a fault would put them. But
-they are no further from the results *without* rounding than the graph's own are, so that is the
-distance that is judged.
+An engine rounds a few near-ties the other way, and in a deep graph that spreads until most values
+differ. Its results can then be as far from the Q/DQ graph's as a fault would put them. So both are
+compared with the graph run *without* rounding, and the engine's error must not exceed that of the
+Q/DQ graph run with random noise.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, Interpreter, Node
+from torch.fx import GraphModule, Node
 
 from qfx.ir import qdq
-from qfx.ir.edit import arguments, constant_of
+from qfx.ir.edit import constant_of
+from qfx.ir.grid import Grid
 from qfx.ir.roles import role_of
+from qfx.ir.run import run
+from qfx.ir.types import Function, Runtime
 
 _FLOAT_ERROR = 2.0**-15  # Relative, of a long sum in another order.
 _APPROXIMATION = 2.0**-21  # Absolute, of an engine's exp, tanh or erf.
@@ -34,14 +36,13 @@ def unexplained_sqnr(
         off = [i for i, gap in enumerate(gaps) if gap > _FLOAT_ERROR * sizes[i]]
         if not off:
             return None
-        unrounded = _Unrounded(part)
-        exact = unrounded.run(*inputs)
+        exact = run(part, inputs, unrounded := _Unrounded())
         if unrounded.met_nan:  # A Q has no one result for NaN.
             return None
         errors = {i: _error(exact[i], outputs[i]) for i in off}
         seen: dict[int, list[float]] = {i: [] for i in off}
         for trial in range(_TRIALS + 1):
-            results = _Dithered(part, trial).run(*inputs) if trial else expected
+            results = run(part, inputs, _Dithered(trial)) if trial else expected
             for i in off:
                 seen[i].append(_error(exact[i], results[i]))
             off = [i for i in off if errors[i] > _explained(seen[i])]
@@ -51,7 +52,7 @@ def unexplained_sqnr(
 
 
 def _explained(errors: Sequence[float]) -> float:
-    """The errors of a large result hardly vary, and those of a small one need a wide berth."""
+    """The errors of a large result hardly vary, and those of a small one need a wide margin."""
     return _MARGIN * max(errors) + 2 * (max(errors) - min(errors))
 
 
@@ -62,52 +63,44 @@ def _error(expected: Tensor, actual: Tensor) -> float:
     return float(gaps.norm()) / max(gaps.numel(), 1) ** 0.5
 
 
-def _rounds_activation(node: Node) -> bool:
+def _quantizes_activation(node: Node) -> bool:
     return qdq.is_quantize(node) and constant_of(node.args[0]) is None
 
 
-def _parameters(node: Node, x: Tensor, *given: Any) -> list[Tensor]:
-    """A Q's scale and zero point, in shapes that broadcast over its input."""
-    axis = arguments(node).get("axis")
-    shape = () if axis is None else (-1, *[1] * (x.ndim - 1 - axis % x.ndim))
-    return [torch.as_tensor(p, device=x.device).float().reshape(shape) for p in given[:2]]
-
-
-class _Unrounded(Interpreter):
+class _Unrounded:
     """Clamps each activation to its Q's range, but does not round it."""
 
     met_nan = False
 
-    def run_node(self, node: Node) -> Any:
-        args, kwargs = self.fetch_args_kwargs_from_env(node)
-        if _rounds_activation(node):
-            self.met_nan |= bool(args[0].isnan().any())
+    def __call__(self, node: Node, args: Sequence[Runtime], compute: Function) -> object:
+        if _quantizes_activation(node):
+            x, *parameters = args
+            self.met_nan |= bool(x.isnan().any())
             if all(map(qdq.is_dequantize, node.users)):
-                scale, zero_point = _parameters(node, *args)
-                return args[0].clamp(*((end - zero_point) * scale for end in args[-3:-1]))
+                limits = Grid.from_arguments(x.ndim, *parameters).limits(x.shape)
+                return x.clamp(*(end.to(x.device) for end in limits))
         if qdq.is_dequantize(node) and args[0].is_floating_point():
-            return args[0].to(kwargs.get("out_dtype") or torch.float32)
-        return super().run_node(node)
+            return args[0].to(node.kwargs.get("out_dtype") or torch.float32)
+        return compute(*args)
 
 
-class _Dithered(Interpreter):
-    """Moves values as an engine's arithmetic might, and further.
+class _Dithered:
+    """Adds noise, somewhat more than an engine's arithmetic would.
 
     Odd trials move each value before a Q on its own. Even ones move them all one way, as a rounded
     bias or another rule for ties does, and also give each float op its error.
     """
 
-    def __init__(self, graph: GraphModule, trial: int) -> None:
-        super().__init__(graph)
+    def __init__(self, trial: int) -> None:
         self.together, self.generator = trial % 2 == 0, torch.Generator().manual_seed(trial)
 
-    def run_node(self, node: Node) -> Any:
-        if _rounds_activation(node):
-            (x, *rest), kwargs = self.fetch_args_kwargs_from_env(node)
+    def __call__(self, node: Node, args: Sequence[Runtime], compute: Function) -> object:
+        if _quantizes_activation(node):
+            x, *parameters = args
+            scale, _ = Grid.from_arguments(x.ndim, *parameters).over(x.shape)
             steps = self._noise(x.new_empty(())) / 64 if self.together else self._noise(x) / 8
-            moved = x.float() + steps * _parameters(node, x, *rest)[0]
-            return self.call_function(node.target, (moved, *rest), kwargs)
-        value = super().run_node(node)
+            return compute(x.float() + steps * scale.to(x.device), *parameters)
+        value = compute(*args)
         computed = node.op == "call_function" and not qdq.is_dequantize(node)
         if self.together and computed and isinstance(value, Tensor) and value.is_floating_point():
             relative = max(torch.finfo(value.dtype).eps, _FLOAT_ERROR)

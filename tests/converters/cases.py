@@ -50,6 +50,19 @@ def _twice(x, conv):
     return out
 
 
+def _qdq(x, scales, zeros, scale, zero, low, high):
+    """The values are whole steps, so that every engine and precision gives the same integers."""
+    x, ops = _ids(x) * 0.5 - 1, torch.ops.quantized_decomposed
+    channel, tensor = (
+        (scales, zeros, 1, -128, 127, torch.int8),
+        (scale, zero, low, high, torch.int8),
+    )
+    return [
+        ops.dequantize_per_channel(ops.quantize_per_channel(x, *channel), *channel),
+        ops.dequantize_per_tensor.tensor2(ops.quantize_per_tensor.tensor2(x, *tensor), *tensor),
+    ]
+
+
 def _pools(x):
     return [
         F.avg_pool2d(x, 3, 2, padding, ceil, count)
@@ -112,6 +125,22 @@ with torch.random.fork_rng():
         "interpolations": (lambda x: [F.interpolate(x, (10, 5), mode="bilinear"), F.interpolate(x, scale_factor=2.0, mode="bilinear", align_corners=True), F.interpolate(x, scale_factor=1.7, mode="bilinear"), F.interpolate(x, (10, 5), mode="bicubic"), F.interpolate(x[:, 0], 4, mode="linear")], IMAGE),
         "layer_norms": (lambda x, w, b: [F.layer_norm(x, (8,), w, b), F.layer_norm(x, (5, 8)), F.rms_norm(x, (8,), w)], TOKENS, torch.randn(8), torch.randn(8)),
         "channel_norms": (lambda x, w, b, norm: [F.group_norm(x, 2, w, b), F.instance_norm(x), norm(x), F.batch_norm(x, None, None, training=True)], IMAGE, torch.randn(4), torch.randn(4), nn.BatchNorm2d(4)),
+        "scalar_overloads": (lambda x: [aten.add.Scalar(x, 2, 3), aten.sub.Scalar(x, 2), aten.mul.Scalar(x, 2), aten.div.Scalar(x, 4), aten.floor_divide.Scalar(n := (x * 9).long(), 4), aten.div.Scalar_mode(n, 4, rounding_mode="trunc")], ROW),
+        "tensor_overloads": (lambda x, w: [x.min(w), x.max(w), torch.rsub(x, w, alpha=2), (x.abs() + 1) ** w, x.clip(-0.5, 0.2), x.clip(w, w + 1)], ROW, torch.randn(6)),
+        "tensor_comparisons": (lambda x: [f(_ids(x), _ids(-x) + 1) for f in (torch.eq, torch.ne, torch.lt, torch.le, torch.ge)], ROW),
+        "named_logic": (lambda x: [_ids(x).logical_not(), *(f(x > 0, x < 1) for f in (torch.logical_and, torch.bitwise_and)), *(f(x > 1, x < 0) for f in (torch.logical_or, torch.bitwise_or))], ROW),
+        "where_overloads": (lambda x, v: [torch.where(x > 0, x, x * 2), torch.where(x > 0, 1.0, 2.0), torch.where(x > 0, 2.0, x), x.masked_fill(x < 0, v)], ROW, torch.tensor(3.0)),
+        "casts": (lambda x: [aten.to.other(_ids(x), x), _ids(x).type_as(x), _ids(x).to("cpu", torch.float32), aten.to.dtype_layout(_ids(x), dtype=torch.float32), aten._to_copy(_ids(x), dtype=torch.float32)], ROW),
+        "copies": (lambda x: [x.detach() + 1, aten.lift_fresh_copy(x), *(f(x + 1, 0.5, False) for f in (torch.feature_dropout, torch.alpha_dropout, torch.feature_alpha_dropout))], TOKENS),
+        "new_tensors": (lambda x: [x.new_zeros(n := x.shape[0]), torch.zeros(n), torch.ones(n), torch.ones_like(x), torch.full((n,), 3.0), torch.empty(x.shape).copy_(x), torch.empty_like(x).zero_(), x.new_empty(n).fill_(2)], ROW),
+        "core_softmax": (lambda x: [aten._softmax(x, 1, False), aten._log_softmax(x, -1, False)], TOKENS),
+        "named_products": (lambda x, v: [x[:, 0].mm(v.outer(v)), x.bmm(x.mT), x[:, 0].mv(v), x[0, 0].dot(v)], TOKENS, torch.randn(8)),
+        "reduction_overloads": (lambda x: [(x > 2).any(), (x > 2).any((1, 2)), (x > -2).all(), (x > -2).all((1, 2)), x.var(1, correction=2), x.std(1, False), aten.norm.ScalarOpt_dim(x, 2, [1])], TOKENS),
+        "shape_overloads": (lambda x: [x.view_as(x + 1), x.flatten(1).reshape_as(x), x[:1, :1].squeeze(), x[:, :1, :1].squeeze((1, 2)), x[:, :1].broadcast_to(x.shape), x.tile(2), *aten.split.sizes(x, [2, 3], 1)], TOKENS),
+        "axis_overloads": (lambda x: [x.swapaxes(1, 2), x.swapdims(0, 3), x.movedim((1, 2), (3, 1)), x.moveaxis(1, -1), x.moveaxis((1, 2), (3, 1))], IMAGE),
+        "resizes_1d_3d": (lambda x: [*(F.interpolate(x[:, 0, 0], scale_factor=2.0, mode=mode) for mode in ("nearest", "nearest-exact")), *(F.interpolate(x, scale_factor=2.0, mode=mode) for mode in ("nearest", "trilinear"))], VOLUME),
+        "qdq_overloads": (_qdq, TOKENS, 0.5 ** torch.arange(1, 6), torch.zeros(5).long(), torch.tensor(0.25), *torch.tensor([0, -3, 127])),
+        "views": (lambda x: [x.view(-1, 3), aten._unsafe_view(x + 1, [-1, 2]), aten.alias(x) + 1], ROW),
     })  # fmt: skip
 
     # These run both in float and quantized. Each but the last has one layer, so that an engine and

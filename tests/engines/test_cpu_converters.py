@@ -1,7 +1,10 @@
 import pytest
+import torch
 
 import qfx
-from qfx.converters.table import CONVERTERS
+from qfx.converters.table import CONVERTERS, dry_run
+from qfx.engines import Lowered
+from qfx.engines.plan import specialize
 from tests.converters import harness
 from tests.testing.engines import NO_KERNEL, DynamicOnnxRuntime, DynamicOpenVINO
 
@@ -22,8 +25,23 @@ def test_quantized_case_agrees_with_its_graph(name, target, engine):
     harness.check_quantized(name, engine, target)
 
 
-def test_the_cases_use_every_converter():
+@pytest.mark.parametrize("engine", [DynamicOpenVINO(), DynamicOnnxRuntime()], ids=str)
+def test_views_convert_without_being_canonicalized(engine):
+    x, lowered = harness.sample("views", 3), Lowered(harness.captured("views"), engine, strict=True)
+    torch.testing.assert_close(lowered(x), harness.CASES["views"][0](x))
+
+
+def test_the_cases_use_every_converter(monkeypatch):
+    """By overload, and only where the converter runs: a node that is folded does not count."""
     graphs = [qfx.lower(harness.captured(name)).graph for name in harness.CASES]
     graphs += [harness.quantized("linear", target) for target in ("cpu", "cpu-dynamic")]
-    used = {CONVERTERS.get(node.target) for graph in graphs for node in graph.graph.nodes}
-    assert [op for op, converter in CONVERTERS.items() if converter not in used] == []
+    unused = set(CONVERTERS)
+
+    def counted(op, convert):
+        return lambda *args: unused.discard(op) or convert(*args)
+
+    for op, convert in CONVERTERS.items():
+        monkeypatch.setitem(CONVERTERS, op, counted(op, convert))
+    for graph in [*graphs, harness.captured("views")]:
+        dry_run(specialize(graph, None, torch.device("cpu")), DynamicOnnxRuntime().builder())
+    assert sorted(map(str, unused)) == []

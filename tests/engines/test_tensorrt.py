@@ -230,17 +230,29 @@ def test_tensorrts_log_reaches_logging(caplog, tmp_path):
     assert any("'stem.0' (conv2d)" in r.message for r in caplog.records if r.name == "qfx.tensorrt")
 
 
-def test_a_failed_build_names_the_node_also_where_tensorrt_does_not(monkeypatch, caplog, tmp_path):
-    def unspread(self, x, weight, bias, window, groups):
-        return self._convolve("deconvolution_nd", x, [weight, bias], window, 3, groups)
+@pytest.fixture
+def unbuildable(monkeypatch):
+    def undilated(self, *args):
+        return self._convolve("deconvolution_nd", *args)
 
     # This way to convert the layer passes the network's checks, and fails in the kernel compiler.
-    monkeypatch.setattr(TensorRTBuilder, "conv_transpose", unspread)
+    monkeypatch.setattr(TensorRTBuilder, "conv_transpose", undilated)
     layers = [nn.Conv2d(3, 3, 1) for _ in range(5)]
     layers[2] = nn.ConvTranspose2d(3, 3, 2, stride=3, dilation=2)
-    graph = qfx.quantize(nn.Sequential(*layers), images(), target="tensorrt", effort=0)
+    return qfx.quantize(nn.Sequential(*layers), images(), target="tensorrt", effort=0)
+
+
+def test_a_part_that_cannot_be_built_runs_in_pytorch_with_a_warning(unbuildable):
+    lowered, [x] = qfx.lower(unbuildable, engine=ReadBack(package="tensorrt-rtx")), images(1)
+    with pytest.warns(qfx.Warning, match=r"PyTorch, not tensorrt, .*cannot build '2'"):
+        assert torch.equal(lowered(x), unbuildable(x))
+    assert torch.equal(lowered(x[:1]), unbuildable(x[:1]))
+    assert lowered.plan.parts == []
+
+
+def test_a_failed_build_names_the_node_also_where_tensorrt_does_not(unbuildable, caplog, tmp_path):
     with pytest.raises(qfx.Error, match=r"cannot build '2' \(conv_transpose2d\).*Dilated"):
-        qfx.export(graph, tmp_path / "model.engine", package="tensorrt-rtx")
+        qfx.export(unbuildable, tmp_path / "model.engine", package="tensorrt-rtx")
     assert any(record.levelno == logging.ERROR for record in caplog.records)
     assert list(tmp_path.iterdir()) == []
 

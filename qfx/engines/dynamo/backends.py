@@ -13,27 +13,31 @@ import contextlib
 import dataclasses
 import functools
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
 
 import torch
 from torch import nn
 from torch.fx import GraphModule
 
-from qfx.engines import Lowered, get_engine
+from qfx.engines import Engine, Lowered, get_engine
+from qfx.engines.cache import Recent
 from qfx.engines.dynamo.traced import Traced
 from qfx.engines.dynamo.weights import Watch, addresses
 from qfx.errors import Error, warn
+from qfx.ir.types import Function, Runtime
 from qfx.passes import Pipeline
 from qfx.passes.rewrite import sequences
 
+Options = Mapping[str, object]
+
 _KEPT_PROGRAMS = 16  # For one set of weights, of which each has a copy.
-_KEPT_CALLS = 1024
 _capturing = threading.RLock()  # `torch.export` changes global state.
 
 
-def _backend(name: str, engine: str) -> Callable[..., Any]:
-    def backend(graph: GraphModule, _: Any, *, options: Any = None, mode: Any = None) -> Any:
+def _backend(name: str, engine: str) -> Function:
+    def backend(
+        graph: GraphModule, _: object, *, options: Options | None = None, mode: str | None = None
+    ) -> Function:
         return Compiled(Traced(graph), engine, options or {}, mode).run
 
     backend.__name__ = name
@@ -47,38 +51,36 @@ tensorrt = _backend("qfx_tensorrt", "tensorrt")
 
 @dataclasses.dataclass
 class _Instance:
-    """The programs for one set of weights: with the numbers that each holds for, and by call."""
+    """The programs for one set of weights, each made for certain values of the scalar arguments."""
 
     watch: Watch
-    programs: collections.deque[tuple[Any, Lowered]]
-    served: dict[Any, Lowered]
+    programs: Recent[Lowered]
 
 
 class Compiled:
     """Runs one Dynamo graph on an engine."""
 
-    def __init__(self, traced: Traced, engine: str, options: Mapping[str, Any], mode: Any) -> None:
-        self._traced, self._mode = traced, mode
+    def __init__(self, traced: Traced, engine: str, options: Options, mode: str | None) -> None:
+        self._traced, self._engine_name, self._mode = traced, engine, mode
         self._options = dict(options)
-        self._engine_name = engine
-        self._strict = self._options.pop("strict", False)
-        self._check_nan = self._options.pop("check_nan", False)
+        self._strict = bool(self._options.pop("strict", False))
+        self._check_nan = bool(self._options.pop("check_nan", False))
         self._changes = collections.Counter[int]()
-        self._latest: dict[int, Any] = {}
+        self._latest: dict[int, tuple[int, int]] = {}
         self._arrange(set(traced.weights), set())
 
     def _arrange(self, weights: set[int], written: set[int]) -> None:
         """Choose which arguments are built into programs. One assignment, for other threads."""
         weights -= written
         inputs = [i for i in self._traced.tensors if i not in weights]
-        self._state = sorted(weights), inputs, sorted(written), dict[Any, _Instance]()
+        self._state = sorted(weights), inputs, sorted(written), dict[Hashable, _Instance]()
 
-    def run(self, *args: Any) -> Any:
+    def run(self, *args: Runtime) -> object:
         weights, inputs, written, instances = self._state
         bound, given = [args[i] for i in weights], [args[i] for i in inputs]
         call = (*[x.shape for x in given], *[_number(args[i]) for i in self._traced.numbers])
         instance = instances.get(addresses(bound))
-        program = instance.served.get(call) if instance and instance.watch.holds(bound) else None
+        program = instance.programs.get(call) if instance and instance.watch.holds(bound) else None
         if program is None:
             with _capturing:
                 if self._state[3] is instances:
@@ -97,7 +99,7 @@ class Compiled:
             args[i].detach().copy_(results.pop())
         return self._traced.finish(args, results)
 
-    def _program(self, args: Sequence[Any], call: tuple[Any, ...]) -> Lowered | None:
+    def _program(self, args: Sequence[Runtime], call: tuple[Hashable, ...]) -> Lowered | None:
         """Find or make the program for a call. None if the arguments had to be arranged anew."""
         self._check()
         weights, inputs, written, instances = self._state
@@ -105,35 +107,29 @@ class Compiled:
         key, numbers = addresses(bound), call[len(inputs) :]
         instance = instances.get(key)
         if instance is None or not instance.watch.holds(bound):
-            if restless := self._restless(dict(zip(weights, bound, strict=True))):
-                self._arrange(set(weights) - restless, set(written))
+            if changing := self._changing_buffers(dict(zip(weights, bound, strict=True))):
+                self._arrange(set(weights) - changing, set(written))
                 return None
             means = [weights.index(i) for i in self._traced.means if i in weights]
-            watch = Watch(bound, means, lambda _: instances.pop(key, None))
-            instance = _Instance(watch, collections.deque(maxlen=_KEPT_PROGRAMS), {})
+            watch = Watch(bound, means, lambda: instances.pop(key, None))
+            instance = _Instance(watch, Recent(_KEPT_PROGRAMS))
             for other, old in list(instances.items()):
                 if old.watch.references.keys() == watch.references.keys():
                     instances.pop(other, None)
             instances[key] = instance
-        program = next((p for n, p in instance.programs if n == numbers and _takes(p, given)), None)
+        program = next((p for p in instance.programs.made_for(numbers) if _takes(p, given)), None)
         if program is None:
-            engine = self._engine
             with torch.inference_mode(False), torch.no_grad():
                 graph, more = self._traced.capture(args, inputs, written)
                 if more:
                     self._arrange(set(weights), more.union(written))
                     return None
                 Pipeline(sequences.for_engines()).in_place(graph)
-                program = Lowered(graph, engine, self._strict, self._check_nan)
-            if len(instance.programs) == _KEPT_PROGRAMS:
-                instance.served.clear()
-            instance.programs.append((numbers, program))
-        if len(instance.served) == _KEPT_CALLS:
-            instance.served.clear()
-        instance.served[call] = program
-        return program
+                program = Lowered(graph, self._engine, self._strict, self._check_nan)
+            instance.programs.add(numbers, program)
+        return instance.programs.serve(call, program)
 
-    def _in_pytorch(self, args: Sequence[Any]) -> Any:
+    def _in_pytorch(self, args: Sequence[Runtime]) -> object:
         problem = "a graph that writes to one of two tensors which share their memory"
         remedy = "Write to a `.clone()`, or compute the result out of place."
         if self._strict:
@@ -144,7 +140,7 @@ class Compiled:
         return self._traced.finish(args, results)
 
     @functools.cached_property
-    def _engine(self) -> Any:
+    def _engine(self) -> Engine:
         return get_engine(self._engine_name, self._options)
 
     @functools.cached_property
@@ -166,8 +162,8 @@ class Compiled:
                 "choose a narrower float with `options={'precision': …}`."
             )
 
-    def _restless(self, weights: dict[int, torch.Tensor]) -> set[int]:
-        """Buffers that keep changing while the trained weights do not: state, such as a counter."""
+    def _changing_buffers(self, weights: dict[int, torch.Tensor]) -> set[int]:
+        """Those that keep changing while the trained weights do not, such as a step counter."""
         marks = {i: (id(x), x.is_inference() or x._version) for i, x in weights.items()}
         changed = [i for i, mark in marks.items() if self._latest.get(i, mark) != mark]
         self._latest = marks
@@ -181,7 +177,7 @@ def _is_trained(x: torch.Tensor) -> bool:
     return isinstance(x, nn.Parameter) or x.dtype in (torch.int8, torch.uint8)
 
 
-def _number(x: Any) -> Any:
+def _number(x: object) -> object:
     return repr(x.item()) if isinstance(x, torch.Tensor) else x  # NaN is not equal to itself.
 
 

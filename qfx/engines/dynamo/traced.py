@@ -3,12 +3,11 @@
 import copy
 import re
 from collections.abc import Collection, Sequence
-from typing import Any
 
 import torch
 from torch import nn
 from torch.export import Dim
-from torch.fx import GraphModule, Interpreter, Node
+from torch.fx import GraphModule, Node
 from torch.fx.traceback import preserve_node_meta
 
 from qfx.capturing.model import capture
@@ -16,6 +15,8 @@ from qfx.data.batches import Call
 from qfx.engines.dynamo.views import example_of, split_views
 from qfx.ir.edit import is_mutation
 from qfx.ir.module import Module
+from qfx.ir.run import run
+from qfx.ir.types import Runtime
 
 _NORMS = (nn.functional.batch_norm, nn.functional.instance_norm)
 _ATEN_NORMS = (torch.batch_norm, torch.ops.aten.batch_norm.default)
@@ -29,7 +30,7 @@ class Traced:
             core's results to the graph's results.
         tensors: The tensors.
         weights: Those that are a module's parameters and buffers.
-        means: Those that are running means, which PyTorch writes to without a record.
+        means: Those that are running means, which PyTorch updates without bumping `_version`.
         sizes: For each number that is a tensor's size, that tensor and its axis.
         numbers: All other arguments. A program holds for one value of each.
     """
@@ -38,8 +39,8 @@ class Traced:
         nodes = graph.graph.find_nodes(op="placeholder")
         self._floats = {i for i, node in enumerate(nodes) if _is_boxed_float(node)}
         examples = dict(enumerate(map(example_of, nodes)))
-        self.tensors = [i for i in examples.keys() - self._floats if torch.is_tensor(examples[i])]
-        self.tensors.sort()
+        tensors = {i for i, x in examples.items() if torch.is_tensor(x)}
+        self.tensors = sorted(tensors - self._floats)
         self._free = {
             (i, axis): size.node.expr
             for i in self.tensors
@@ -71,12 +72,12 @@ class Traced:
         self.finish = split_views(own).forward
         self.core = GraphModule(graph, own)
 
-    def unboxed(self, args: Sequence[Any]) -> list[Any]:
+    def unboxed(self, args: Sequence[Runtime]) -> list[object]:
         """The core's arguments, from the graph's."""
         return [x.item() if i in self._floats else x for i, x in enumerate(args)]
 
     def capture(
-        self, args: Sequence[Any], inputs: Sequence[int], written: Sequence[int]
+        self, args: Sequence[Runtime], inputs: Sequence[int], written: Sequence[int]
     ) -> tuple[Module, set[int]]:
         """The core as a function of `inputs`, with all other arguments bound to their values.
 
@@ -103,7 +104,7 @@ class Traced:
 
 class _Bound(nn.Module):
     def __init__(
-        self, traced: Traced, args: list[Any], inputs: Sequence[int], written: Collection[int]
+        self, traced: Traced, args: list[Runtime], inputs: Sequence[int], written: Collection[int]
     ) -> None:
         super().__init__()
         self.core, self.sizes = traced.core, traced.sizes
@@ -113,14 +114,13 @@ class _Bound(nn.Module):
         for i in self.bound:
             self.register_buffer(f"argument{i}", args[i].detach())
 
-    def forward(self, *tensors: torch.Tensor) -> list[Any]:
+    def forward(self, *tensors: torch.Tensor) -> list[object]:
         args = self.numbers | {i: self.get_buffer(f"argument{i}") for i in self.bound}
         args |= dict(zip(self.inputs, tensors, strict=False))
         args |= {i: args[i].clone() for i in self.written}
         args |= {i: args[tensor].shape[axis] for i, (tensor, axis) in self.sizes.items()}
-        interpreter = Interpreter(self.core)
-        interpreter.extra_traceback = False
-        results = interpreter.run(*(args[i] for i in range(self.count)))
+        # Node by node, so that the capture keeps each node's module path.
+        results = run(self.core, [args[i] for i in range(self.count)], lambda _, xs, op: op(*xs))
         return [*results, *(args[i] for i in self.written)]
 
 

@@ -5,7 +5,6 @@ view of an argument or of another result, and count on both to change.
 """
 
 import collections
-from typing import Any
 
 import torch
 from torch import nn
@@ -15,6 +14,7 @@ from torch.fx.node import map_arg
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from qfx.ir.shapes import example_size
+from qfx.ir.types import Runtime
 
 _MODES = (
     torch._C._set_grad_enabled,
@@ -23,7 +23,7 @@ _MODES = (
 )
 
 
-def example_of(node: Node) -> Any:
+def example_of(node: Node) -> Runtime:
     return node.meta.get("example_value")
 
 
@@ -62,7 +62,7 @@ def split_views(graph: Graph) -> GraphModule:
         result = finish.call_function(_moved, (result, example.device))
         strides = list(map(example_size, example.stride()))
         order = sorted(range(example.ndim), key=strides.__getitem__, reverse=True)
-        return finish.call_function(_laid_out, (result, order)) if shared else result
+        return finish.call_function(_with_layout, (result, order)) if shared else result
 
     returned = map_arg(output.args[0], fetch)
     output.args = (tuple(kept),)
@@ -86,6 +86,6 @@ def _moved(x: torch.Tensor, device: torch.device) -> torch.Tensor:
     return x if x.device == device else x.to(device)  # `to` is slow to find that it has no work.
 
 
-def _laid_out(x: torch.Tensor, order: list[int]) -> torch.Tensor:
+def _with_layout(x: torch.Tensor, order: list[int]) -> torch.Tensor:
     """With its axes in this order in memory, which the views of it assume."""
     return x.permute(order).contiguous().movedim(list(range(x.ndim)), order)

@@ -4,7 +4,6 @@ import functools
 import operator
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -26,9 +25,9 @@ class Watch:
     """
 
     def __init__(
-        self, tensors: Sequence[torch.Tensor], by_value: Sequence[int], gone: Callable[[Any], Any]
+        self, tensors: Sequence[torch.Tensor], by_value: Sequence[int], gone: Callable[[], object]
     ) -> None:
-        self.references = {id(x): weakref.ref(x, gone) for x in tensors}
+        self.references = {id(x): weakref.ref(x, lambda _: gone()) for x in tensors}
         # After `x.data = …`, no other tensor may get the old address.
         self._storages = [x.untyped_storage() for x in tensors]
         # A tensor that was made in inference mode has no version.
@@ -59,7 +58,7 @@ def _watch_optimizers() -> None:
     """Fused optimizers, and those that write through `.data`, leave the versions as they were."""
 
     @torch.compiler.disable
-    def stepped(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    def stepped(optimizer: torch.optim.Optimizer, *_: object) -> None:
         for watch in list(_watching):
             changed = (id(x) for group in optimizer.param_groups for x in group["params"])
             watch._stepped |= not watch.references.keys().isdisjoint(changed)

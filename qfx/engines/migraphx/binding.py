@@ -8,11 +8,11 @@ from collections.abc import Mapping, Sequence
 from ctypes import byref, c_bool, c_char_p, c_size_t, c_void_p
 from json import dumps
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from qfx.errors import Error
+from qfx.ir import types
 
 _NAME = "libmigraphx_c.so.3"
 DTYPES = (
@@ -40,18 +40,18 @@ def library() -> ctypes.CDLL:
 
 
 @functools.cache
-def _function(name: str) -> Any:
+def _function(name: str) -> "ctypes._NamedFuncPointer":
     return getattr(library(), f"migraphx_{name}")
 
 
-def call(function: str, *args: Any) -> None:
+def call(function: str, *args: object) -> None:
     if status := _function(function)(*args):
         raise Error(
             f"MIGraphX's {function} failed with status {status}, and printed why to stderr."
         )
 
 
-def query(function: str, *args: Any, kind: Any = c_void_p) -> Any:
+def query(function: str, *args: object, kind: type = c_void_p) -> types.Handle:
     """Call a function whose first parameter is its result. A pointer stays the library's."""
     call(function, byref(result := kind()), *args)
     return result
@@ -60,7 +60,7 @@ def query(function: str, *args: Any, kind: Any = c_void_p) -> Any:
 class Handle:
     """An object of the library's that is ours to destroy."""
 
-    def __init__(self, kind: str, *args: Any, by: str | None = None) -> None:
+    def __init__(self, kind: str, *args: object, by: str | None = None) -> None:
         self._as_parameter_ = query(by or f"{kind}_create", *args)
         self._destroy = _function(f"{kind}_destroy")
 
@@ -86,7 +86,7 @@ def shape(sizes: Sequence[int], dtype: torch.dtype) -> Handle:
     return Handle("shape", code, (c_size_t * len(sizes))(*sizes), c_size_t(len(sizes)))
 
 
-def layout(shape: Any) -> Layout:
+def layout(shape: Handle | c_void_p) -> Layout:
     def sizes(function: str) -> list[int]:
         data = query(function, byref(count := c_size_t()), shape, kind=ctypes.POINTER(c_size_t))
         return data[: count.value]
@@ -110,7 +110,7 @@ class Program:
             self.handle = Handle("program", bytes(path), Handle("file_options"), by="load")
         self._given = Handle("program_parameters")
 
-    def _add(self, what: str, *args: Any) -> Handle:
+    def _add(self, what: str, *args: object) -> Handle:
         main = query("program_get_main_module", self.handle)
         return Handle("instruction", main, *args, by=f"module_add_{what}")
 
@@ -121,7 +121,7 @@ class Program:
         data = tensor.contiguous()
         return self._add("literal", shape(data.shape, data.dtype), c_void_p(data.data_ptr()))
 
-    def add(self, op: str, inputs: Sequence[Handle], attributes: Mapping[str, Any]) -> Handle:
+    def add(self, op: str, inputs: Sequence[Handle], attributes: Mapping[str, object]) -> Handle:
         operation = Handle("operation", op.encode(), dumps(attributes).encode())
         return self._add("instruction", operation, _instructions(inputs))
 

@@ -8,19 +8,20 @@ import collections
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
+from torch import Tensor
 
 from qfx.converters.builder import Builder, Size, Value, Window
 from qfx.converters.network import broadcast_shape
 from qfx.engines.migraphx.binding import DTYPES, Handle, Program
 from qfx.ir.grid import Grid
+from qfx.ir.types import Runtime
 
 _RENAMED = {"round": "nearbyint", "eq": "equal", "lt": "less"}
 _RENAMED |= {"and": "logical_and", "or": "logical_or"}
 _AVERAGE, _MAX = 0, 1
-_INTEGERS = Grid(torch.tensor(1.0), torch.tensor(0), None, -128, 127, torch.int8)
+_INTEGERS = Grid.whole(torch.int8, torch.tensor(1.0))
 _ENDS_EPILOGUE = {"quantizelinear", "convolution", "convolution_backwards", "dot", "pooling"}
 _ENDS_EPILOGUE |= {"concat", "gather", "softmax"}
 _ENDS_EPILOGUE |= {f"reduce_{op}" for op in ("sum", "mean", "min", "max")}
@@ -41,7 +42,7 @@ class Instruction:
     op: str
     inputs: list["Instruction"]
     operands: tuple["Operand", ...]
-    attributes: dict[str, Any]
+    attributes: dict[str, Runtime]
     label: str
     in_epilogue: bool = False
     """Whether it is an int8 convolution, or can be computed in the kernel of one."""
@@ -50,20 +51,20 @@ class Instruction:
 Operand = Value | Instruction
 
 
-def _is_on(x: Operand, grid: Grid) -> bool:
+def _dequantized_with(x: Operand, grid: Grid) -> bool:
     return isinstance(x, Value) and x.source is not None and x.source[1].same_as(grid)
 
 
 def _commutes(made: Instruction, grid: Grid) -> bool:
-    """Whether a Q goes before this op, which then moves integers and parts no Q from its kernel."""
+    """Whether a Q can move before this data-movement op, nearer the kernel it can fuse with."""
     if grid.axis is not None or not all(isinstance(x, Value) for x in made.operands):
         return False
     picks = made.op in ("concat", "slice") or made.attributes.get("mode") == _MAX
-    exact = picks and all(_is_on(x, grid) for x in made.operands)
+    exact = picks and all(_dequantized_with(x, grid) for x in made.operands)
     return exact or made.op in ("reshape", "transpose")
 
 
-class MIGraphXBuilder(Builder):
+class MIGraphXBuilder(Builder[Instruction, Program]):
     """The library sees nothing before `finish`, so dry runs are cheap. Shapes are static.
 
     MIGraphX has no rank 0, so such a tensor has the sizes (1,).
@@ -80,7 +81,7 @@ class MIGraphXBuilder(Builder):
         self._written: set[Instruction] = set()
         self._written_if_shared: set[Instruction] = set()
 
-    def add(self, op: str, *operands: Operand, **attributes: Any) -> Instruction:
+    def add(self, op: str, *operands: Operand, **attributes: object) -> Instruction:
         inputs = [x.handle if isinstance(x, Value) else x for x in operands]
         joins = op not in _ENDS_EPILOGUE and any(x.in_epilogue for x in inputs)
         made = Instruction(op, inputs, operands, attributes, self.label, joins)
@@ -88,7 +89,7 @@ class MIGraphXBuilder(Builder):
         return made
 
     def _end_epilogues(self, *xs: Value) -> None:
-        """A reduction or a concat would draw these ops to itself, and be handed int32 sums."""
+        """A reduction or a concat would fuse these ops into itself, and read int32 accumulators."""
         self._written.update(x.handle for x in xs if x.handle.in_epilogue)
 
     def _type(self, dtype: torch.dtype) -> int:
@@ -100,11 +101,11 @@ class MIGraphXBuilder(Builder):
         self._type(dtype)
         return self.add("@param", name=name, sizes=shape or (1,), dtype=dtype)
 
-    def constant(self, tensor: torch.Tensor) -> Instruction:
+    def constant(self, tensor: Tensor) -> Instruction:
         self._type(tensor.dtype)
         return self._literal(torch.atleast_1d(tensor))
 
-    def _literal(self, tensor: torch.Tensor) -> Instruction:
+    def _literal(self, tensor: Tensor) -> Instruction:
         """MIGraphX finds no two infinities equal, so it would work out a mask once a layer."""
         made = self.add("@literal", tensor=tensor)
         if tensor.numel() != 1:
@@ -133,7 +134,7 @@ class MIGraphXBuilder(Builder):
         program.add_return([made[x] for x in results])
         return program
 
-    def _spread(self, x: Operand, shape: Sequence[Size], axis: int | None = None) -> Instruction:
+    def _broadcast(self, x: Operand, shape: Sequence[Size], axis: int | None = None) -> Instruction:
         """Broadcast as PyTorch does, or a vector along an axis."""
         if axis is not None:
             return self.add("broadcast", x, axis=axis, out_lens=shape)
@@ -141,22 +142,24 @@ class MIGraphXBuilder(Builder):
             return x.handle
         return self.add("multibroadcast", x, out_lens=shape or (1,))
 
-    def _filled(self, data: torch.Tensor, shape: Sequence[Size], axis: int | None = None) -> Any:
-        return self._spread(self._literal(data), shape, axis)
+    def _filled(self, data: Tensor, shape: Sequence[Size], axis: int | None = None) -> Instruction:
+        return self._broadcast(self._literal(data), shape, axis)
 
     def _convert(self, x: Operand, source: torch.dtype, dtype: torch.dtype) -> Instruction:
         if source == dtype:
             return x.handle if isinstance(x, Value) else x
         return self.add("convert", x, target_type=self._type(dtype))
 
-    def _grid(self, grid: Grid, shape: Sequence[Size], dtype: Any = None) -> list[Instruction]:
+    def _qparams(
+        self, grid: Grid, shape: Sequence[Size], dtype: torch.dtype | None = None
+    ) -> list[Instruction]:
         """Scales stay in float32, since the product of two is too small for float16."""
         self._type(grid.dtype)
         parts = grid.scale, grid.zero_point.to(dtype or grid.dtype)
         return [self._filled(part, shape, grid.axis) for part in parts]
 
     def quantize(self, x: Value, grid: Grid) -> Instruction:
-        if x.source and _is_on(x, grid):
+        if x.source and _dequantized_with(x, grid):
             return x.source[0].handle
         if _commutes(made := x.handle, grid):
             moved = [self.quantize(operand, grid) for operand in made.operands]
@@ -167,37 +170,35 @@ class MIGraphXBuilder(Builder):
         source = self.add("contiguous", self.cast(x, torch.float32))
         if x.dtype == torch.float16 and grid.zero_point.any():
             # After float16, `propagate_precision` strips the rounding from a Q with a zero point.
-            scale, zero_point = self._grid(grid, x.shape, torch.float32)
-            source = self.add(
-                "add", self.add("nearbyint", self.add("div", source, scale)), zero_point
-            )
+            scale, zero_point = self._qparams(grid, x.shape, torch.float32)
+            steps = self.add("nearbyint", self.add("div", source, scale))
+            source = self.add("add", steps, zero_point)
             grid = dataclasses.replace(_INTEGERS, dtype=grid.dtype)
-        return self.add("quantizelinear", source, *self._grid(grid, x.shape))
+        return self.add("quantizelinear", source, *self._qparams(grid, x.shape))
 
     def _dequantize(
         self, x: Value, grid: Grid, dtype: torch.dtype, through: Sequence[Op] = ()
     ) -> Instruction:
         integers = x.handle
-        if grid.dtype == torch.uint8:  # It has no uint8 kernels, so shift to the same grid in int8.
-            integers = self.quantize(
-                x, dataclasses.replace(_INTEGERS, zero_point=torch.tensor(-128))
-            )
+        if grid.dtype == torch.uint8:  # MIGraphX has no uint8 kernels, so shift into int8.
+            shift = dataclasses.replace(_INTEGERS, zero_point=torch.tensor(-128))
+            integers = self.quantize(x, shift)
             grid = dataclasses.replace(grid, zero_point=grid.zero_point - 128, dtype=torch.int8)
         for op, attributes in through:
             integers = self.add(op, integers, **attributes)
-        result = self.add("dequantizelinear", integers, *self._grid(grid, x.shape))
+        result = self.add("dequantizelinear", integers, *self._qparams(grid, x.shape))
         return self._convert(result, torch.float32, dtype)
 
     def dequantize(self, x: Value, grid: Grid, dtype: torch.dtype) -> Instruction:
         if grid.axis is None:
             return self._dequantize(x, grid, dtype, _OPAQUE_VIEW if x.constant is None else ())
         # `simplify_qdq` takes any vector of the right length for the output channels' scales, even
-        # one along another axis. So only `_factor` shows it a per-channel DQ.
-        scale, zero_point = self._grid(grid, x.shape, torch.float32)
+        # one along another axis. So only `_gemm_operand` shows it a per-channel DQ.
+        scale, zero_point = self._qparams(grid, x.shape, torch.float32)
         steps = self.add("sub", self.cast(x, torch.float32), zero_point)
         return self._convert(self.add("mul", steps, scale), torch.float32, dtype)
 
-    def _factor(self, x: Value, output_axis: int | None = None) -> Operand:
+    def _gemm_operand(self, x: Value, output_axis: int | None = None) -> Operand:
         """An operand of a convolution or a matrix product."""
         if x.source is not None and x.source[1].axis in (None, output_axis):
             return self._dequantize(*x.source, x.dtype)
@@ -218,7 +219,7 @@ class MIGraphXBuilder(Builder):
         return self.add(_RENAMED.get(op, op), x)
 
     def _last_kept_in_kernel(self, *xs: Value) -> list[Operand]:
-        """Of two quantized operands, the later is rounded but not written: its kernel goes on."""
+        """Of two quantized operands, keep the later one's Q/DQ in its producer's epilogue."""
         sources = [x.source for x in xs if x.source and x.source[1].axis is None]
         if len(sources) < len(xs) or any(integers.constant is not None for integers, _ in sources):
             return list(xs)
@@ -230,9 +231,9 @@ class MIGraphXBuilder(Builder):
 
     def binary(self, op: str, a: Value, b: Value) -> Instruction:
         shape = broadcast_shape(a.shape, b.shape)
-        x, y = (self._spread(z, shape) for z in self._last_kept_in_kernel(a, b))
+        x, y = (self._broadcast(z, shape) for z in self._last_kept_in_kernel(a, b))
         if op == "eq" and a.dtype.is_floating_point:
-            # Its own `equal` allows for rounding, and tells infinity from itself.
+            # MIGraphX's `equal` allows for rounding, and tells infinity from itself.
             unequal = self._test("less", x, y)
             for other in (self._test("less", y, x), self._test("isnan", x), self._test("isnan", y)):
                 unequal = self.add("logical_or", unequal, other)
@@ -254,14 +255,14 @@ class MIGraphXBuilder(Builder):
 
     def where(self, condition: Value, a: Value, b: Value) -> Instruction:
         shape = broadcast_shape(condition.shape, a.shape, b.shape)
-        return self.add("where", *(self._spread(x, shape) for x in (condition, a, b)))
+        return self.add("where", *(self._broadcast(x, shape) for x in (condition, a, b)))
 
     def reduce(self, op: str, x: Value, axes: Sequence[int]) -> Instruction:
         self._end_epilogues(x)
         result = self.add(f"reduce_{op}", x, axes=axes)
         if op in ("sum", "mean") or not x.dtype.is_floating_point:
             return result
-        # It starts from the last finite number, so that the max of only -inf would be finite.
+        # MIGraphX starts from the lowest finite number, so its max of only -inf would be finite.
         end = torch.tensor(-math.inf if op == "max" else math.inf, dtype=x.dtype)
         inside = self.add("greater" if op == "max" else "less", x, self._filled(end, x.shape))
         found = self._convert(self.add("reduce_max", inside, axes=axes), x.dtype, torch.bool)
@@ -273,30 +274,31 @@ class MIGraphXBuilder(Builder):
 
     def matmul(self, a: Value, b: Value) -> Instruction:
         batch = broadcast_shape(a.shape[:-2], b.shape[:-2])
-        right = self._spread(self._factor(b, b.rank - 1), batch + b.shape[-2:])
-        return self.add("dot", self._spread(self._factor(a), batch + a.shape[-2:]), right)
+        right = self._broadcast(self._gemm_operand(b, b.rank - 1), batch + b.shape[-2:])
+        return self.add("dot", self._broadcast(self._gemm_operand(a), batch + a.shape[-2:]), right)
 
     def _biased(self, x: Instruction, bias: Value | None, shape: Sequence[int]) -> Instruction:
-        return x if bias is None else self.add("add", x, self._spread(bias, shape, 1))
+        return x if bias is None else self.add("add", x, self._broadcast(bias, shape, 1))
 
-    def conv(self, x: Value, weight: Value, bias: Value | None, window: Window, groups: int) -> Any:
+    def conv(
+        self, x: Value, weight: Value, bias: Value | None, window: Window, groups: int
+    ) -> Instruction:
         result = self.add(
             "convolution",
-            *(self._factor(x), self._factor(weight, 0)),
+            *(self._gemm_operand(x), self._gemm_operand(weight, 0)),
             padding=window.before + window.after,
             stride=window.stride,
             dilation=window.dilation,
             group=groups,
         )
         result.in_epilogue = bool(x.source and weight.source)
-        return self._biased(
-            result, bias, (x.shape[0], weight.shape[0], *window.counts(x.shape[2:]))
-        )
+        shape = (x.shape[0], weight.shape[0], *window.counts(x.shape[2:]))
+        return self._biased(result, bias, shape)
 
     def conv_transpose(
         self, x: Value, weight: Value, bias: Value | None, window: Window, groups: int
     ) -> Instruction:
-        even = list(map(min, window.before, window.after))  # It cuts both ends alike.
+        even = list(map(min, window.before, window.after))  # MIGraphX crops both ends alike.
         options = {"stride": window.stride, "dilation": window.dilation, "group": groups}
         result = self.add("convolution_backwards", x, weight, padding=even, **options)
         axes = zip(x.shape[2:], *dataclasses.astuple(window), strict=True)
@@ -307,7 +309,7 @@ class MIGraphXBuilder(Builder):
             result = self.add("slice", result, axes=[*range(2, x.rank)], starts=starts, ends=ends)
         return self._biased(result, bias, (x.shape[0], weight.shape[1] * groups, *sizes))
 
-    def _pool(self, x: Operand, window: Window, **options: Any) -> Instruction:
+    def _pool(self, x: Operand, window: Window, **options: object) -> Instruction:
         options |= {"lengths": window.kernel, "stride": window.stride, "dilations": window.dilation}
         return self.add("pooling", x, padding=window.before + window.after, **options)
 
@@ -319,7 +321,7 @@ class MIGraphXBuilder(Builder):
     def avg_pool(self, x: Value, window: Window, count_padding: bool) -> Instruction:
         if not count_padding or window.before == window.after:
             return self._pool(x, window, mode=_AVERAGE, count_include_pad=count_padding)
-        # It counts no more padding after an axis than before it.
+        # MIGraphX counts no more padding after an axis than before it.
         return self._pool(*self._padded(x, window, 0), mode=_AVERAGE)
 
     def _padded(self, x: Value, window: Window, value: float) -> tuple[Instruction, Window]:
@@ -334,7 +336,7 @@ class MIGraphXBuilder(Builder):
         return self.add("transpose", x, permutation=order)
 
     def expand(self, x: Value, shape: Sequence[int | Value]) -> Instruction:
-        return self._spread(x, shape)
+        return self._broadcast(x, shape)
 
     def slice(self, x: Value, axis: int, start: Size, length: Size, step: int) -> Instruction:
         end = start + (length - 1) * step + 1
@@ -352,8 +354,10 @@ class MIGraphXBuilder(Builder):
             return result
         return self.add("reshape", result, dims=x.shape[:axis] + x.shape[axis + 1 :] or (1,))
 
-    def pad(self, x: Value, before: Sequence[int], after: Sequence[int], value: float) -> Any:
-        """Not its own `pad`, which it folds into a convolution or a max pool whatever the value."""
+    def pad(
+        self, x: Value, before: Sequence[int], after: Sequence[int], value: float
+    ) -> Instruction:
+        """MIGraphX folds its own `pad` into a convolution or a max pool, whatever the value."""
         result, shape, filling = x.handle, list(x.shape), torch.tensor(value).to(x.dtype)
         for axis, amounts in enumerate(zip(before, after, strict=True)):
             sizes = ([*shape[:axis], amount, *shape[axis + 1 :]] for amount in amounts)
@@ -368,7 +372,7 @@ class MIGraphXBuilder(Builder):
         axes = list(range(x.rank - weight.rank, x.rank))
 
         def mean(y: Instruction) -> Instruction:
-            return self._spread(self.add("reduce_mean", y, axes=axes), x.shape)
+            return self._broadcast(self.add("reduce_mean", y, axes=axes), x.shape)
 
         wide = self.cast(x, torch.float32)
         centred = self.add("sub", wide, mean(wide))
@@ -377,5 +381,5 @@ class MIGraphXBuilder(Builder):
         result = self.add("div", centred, self.add("sqrt", variance))
         result = self._convert(result, torch.float32, x.dtype)
         result.in_epilogue = False
-        result = self.add("mul", result, self._spread(weight, x.shape))
-        return self.add("add", result, self._spread(bias, x.shape))
+        result = self.add("mul", result, self._broadcast(weight, x.shape))
+        return self.add("add", result, self._broadcast(bias, x.shape))

@@ -5,12 +5,12 @@ import dataclasses
 import functools
 import os
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch.fx import GraphModule, Node
 
-from qfx.converters import Builder, build
+from qfx.converters import build
 from qfx.engines.base import Engine, EngineFailure
 from qfx.engines.cache import cached, fingerprint
 from qfx.engines.migraphx import binding as migraphx_c
@@ -37,7 +37,7 @@ class _Options:
             )
         migraphx_c.library()
 
-    def builder(self) -> Builder:
+    def builder(self) -> MIGraphXBuilder:
         return MIGraphXBuilder(_PRECISIONS[self.precision])
 
 
@@ -150,10 +150,10 @@ def _warn_of_ref() -> None:
     )
 
 
-def _platform(device: torch.device) -> list[Any]:
+def _platform(device: torch.device) -> list[object]:
     """What else a compiled program depends on. An empty program records the library's version."""
     settings = sorted(item for item in os.environ.items() if item[0].startswith("MIGRAPHX_"))
-    facts: list[Any] = [Program().to_bytes(), settings]
+    facts: list[object] = [Program().to_bytes(), settings]
     if device.type == "cuda":
         gpu = torch.cuda.get_device_properties(device)
         facts += [torch.version.hip, gpu.name, gpu.gcnArchName, gpu.multi_processor_count]

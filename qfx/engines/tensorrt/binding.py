@@ -5,11 +5,12 @@ import functools
 import importlib.util
 import logging
 from collections.abc import Iterator
-from typing import Any
+from types import ModuleType
 
 import torch
 
 from qfx.errors import Error, require
+from qfx.ir.types import Handle
 
 _PACKAGES = ("tensorrt", "tensorrt-rtx")
 _LEVELS = {
@@ -28,7 +29,7 @@ def has_gpu() -> bool:
     return torch.version.cuda is not None and torch.cuda.is_available()
 
 
-def load(package: str | None = None) -> Any:
+def load(package: str | None = None) -> ModuleType:
     """A package's module. If both are installed, `tensorrt` is the default where it can build."""
     if package not in (None, *_PACKAGES):
         raise Error(f"TensorRT's `package` is one of {list(_PACKAGES)}, not {package!r}.")
@@ -42,18 +43,20 @@ def load(package: str | None = None) -> Any:
     return trt
 
 
-def has_float32_scales(trt: Any) -> bool:
+def has_float32_scales(trt: ModuleType) -> bool:
     """Before TensorRT 10.13, a scale has the type of the tensor that it scales."""
     version = tuple(map(int, trt.__version__.split(".")[:2]))
     return trt.__name__ != "tensorrt" or version >= (10, 13)
 
 
 @functools.cache
-def logger(trt: Any) -> Any:
+def logger(trt: ModuleType) -> Handle:
     """TensorRT keeps using the first logger that it is given, so this one is never freed."""
 
-    class Logger(trt.ILogger):
-        def log(self, severity: Any, message: str) -> None:
+    base: Handle = trt.ILogger
+
+    class Logger(base):
+        def log(self, severity: Handle, message: str) -> None:
             level = _LEVELS[severity.name]
             if level >= logging.ERROR:
                 for messages in list(_listeners.values()):
@@ -80,7 +83,7 @@ def errors() -> Iterator[Errors]:
         del _listeners[id(messages)]
 
 
-def new_builder(trt: Any) -> Any:
+def new_builder(trt: ModuleType) -> Handle:
     with errors() as reasons:
         try:
             return trt.Builder(logger(trt))

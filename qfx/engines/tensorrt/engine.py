@@ -6,7 +6,8 @@ import logging
 import threading
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from types import ModuleType
+from typing import ClassVar
 
 import torch
 from torch.fx import GraphModule
@@ -22,6 +23,9 @@ from qfx.engines.tensorrt.profile import Profile, Request
 from qfx.engines.tensorrt.runner import Context, check_not_capturing
 from qfx.errors import Error, warn
 from qfx.formats.atomic import PathLike
+from qfx.ir.edit import results_of
+from qfx.ir.module import Module
+from qfx.ir.types import Handle
 
 _PRECISIONS = {"float32": None, "float16": torch.float16, "bfloat16": torch.bfloat16}
 _UNUSED_PROFILE = (
@@ -59,16 +63,16 @@ class _Options:
         library.load(self.package)
 
     @property
-    def trt(self) -> Any:
+    def trt(self) -> ModuleType:
         return library.load(self.package)
 
     def builder(self) -> TensorRTBuilder:
         return TensorRTBuilder(self.trt, _PRECISIONS[self.precision])
 
-    def check(self, graph: Any) -> None:
+    def check(self, graph: Module) -> None:
         profiles.check(graph, graph.signature, self.profile)
 
-    def configure(self, config: Any) -> None:
+    def configure(self, config: Handle) -> None:
         config.builder_optimization_level = self.optimization_level
         config.clear_flag(self.trt.BuilderFlag.TF32)  # It would round float32 to 11 bits.
 
@@ -84,13 +88,13 @@ class _Options:
             serialized = builder.build_serialized_network(network, config)
         if serialized is None:
             raise EngineFailure(
-                f"TensorRT cannot build {_culprit(network, config, errors)}: {errors}. "
+                f"TensorRT cannot build {_failing_node(network, config, errors)}: {errors}. "
                 "Check `profile`, keep that layer in float with `exclude=`, or rewrite it."
             )
         return bytes(serialized)
 
 
-def _culprit(network: Any, config: Any, errors: Sequence[str]) -> str:
+def _failing_node(network: Handle, config: Handle, errors: Sequence[str]) -> str:
     """The node of the layer that an error names, or else of the first that does not build."""
     layers = [network.get_layer(index) for index in range(network.num_layers)]
 
@@ -118,7 +122,7 @@ class EngineFile(_Options):
 
     dynamic: ClassVar[bool] = True
 
-    def write(self, graph: Any, path: Path) -> None:
+    def write(self, graph: Module, path: Path) -> None:
         self.check(graph)
         shapes = [x.shape for x in graph.signature.inputs]
         profile = profiles.choose(graph, self.profile, shapes, signature=graph.signature)
@@ -161,13 +165,13 @@ class TensorRT(_Options, Engine):
     def compile(self, part: GraphModule) -> "Program":
         return Program(part, self)
 
-    def configure(self, config: Any) -> None:
+    def configure(self, config: Handle) -> None:
         super().configure(config)
         if self.device().type == "cuda" and hasattr(config, "set_compute_capability"):
             config.num_compute_capabilities = 1
             config.set_compute_capability(self.trt.ComputeCapability.CURRENT, 0)
 
-    def load(self, part: GraphModule, serialized: bytes) -> Any:
+    def load(self, part: GraphModule, serialized: bytes) -> Context:
         """What runs a part's engine."""
         return Context(self.trt, serialized, self.device())
 
@@ -178,18 +182,18 @@ class Program:
     def __init__(self, part: GraphModule, engine: TensorRT) -> None:
         self._part, self._engine = part, engine
         self._lock = threading.Lock()
-        self._context: Any = None
-        self._closed: list[Any] = []  # A CUDA graph may still replay an earlier engine.
+        self._context: Context | None = None
+        self._closed: list[Context] = []  # A CUDA graph may still replay an earlier engine.
         self.profile: Profile | None = None
-        results: Any = part.graph.output_node().args[0]
         self._inputs = [node.name for node in part.graph.find_nodes(op="placeholder")]
-        self._outputs = output_names(self._inputs, len(results))
+        self._outputs = output_names(self._inputs, len(results_of(part)))
 
     def __call__(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
         shapes = [x.shape for x in inputs]
         with self._lock:
             if self.profile is None or not self.profile.takes(shapes):
                 self._prepare(shapes)
+            assert self._context is not None
             self._context(
                 dict(zip(self._inputs, inputs, strict=True)),
                 dict(zip(self._outputs, outputs, strict=True)),
@@ -206,7 +210,7 @@ class Program:
         elif engine.profile is not None and not profile.fixed:
             warn(_UNUSED_PROFILE)
 
-        def make() -> tuple[Any, bytes]:
+        def make() -> tuple[Context, bytes]:
             with torch.cuda.device(device.index if device.type == "cuda" else -1):
                 serialized = engine.serialize(build(part, engine.builder()), profile)
             return engine.load(part, serialized), serialized
@@ -221,7 +225,7 @@ class Program:
             self._closed.append(self._context)
         self._context, self.profile = context, profile
 
-    def _facts(self, device: torch.device) -> list[Any]:
+    def _facts(self, device: torch.device) -> list[object]:
         """All that an engine depends on, besides its graph and profile."""
         engine, gpu = self._engine, device.type == "cuda" and torch.cuda.get_device_name(device)
         version = engine.trt.__name__, engine.trt.__version__

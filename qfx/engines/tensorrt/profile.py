@@ -2,15 +2,14 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
 
-import sympy
 import torch
 from torch.fx import GraphModule, Node
 
 from qfx.converters.builder import Size
 from qfx.converters.network import is_static
 from qfx.converters.table import shape_of
+from qfx.engines.guards import Guards
 from qfx.errors import Error
 from qfx.ir import conditions
 from qfx.ir.edit import value_of
@@ -68,16 +67,24 @@ def choose(
     usual = _by_size(inputs, shapes)
     reached = _by_size(inputs, [high for *_, high in earlier.ranges.values()]) if earlier else {}
     given = _requested(inputs, request)
-    # A model may never compare its inputs' batch sizes, so one that is not named follows its like.
+    # A model may never compare its batch sizes, so an unnamed one takes an equal one's range.
     batches = [shape[0] for shape in inputs.values() if shape and shape[0] in usual]
     named = {usual[size]: given[size] for size in batches if size in given}
     given = {size: named[usual[size]] for size in batches if usual[size] in named} | given
     low, usual, high = ({**usual, **{s: n[i] for s, n in given.items()}} for i in range(3))
-    holds = _Validity(graph, signature.conditions if signature else ())
+    guards, assumed = Guards(graph), signature.conditions if signature else ()
+
+    def at(sizes: Mapping[Size, int]) -> list[Shape]:
+        return [tuple(sizes.get(n, n) for n in shape) for shape in inputs.values()]
+
+    def holds(sizes: Mapping[Size, int]) -> bool:
+        point = at(sizes)
+        return guards.hold_for(point) and all(conditions.evaluate(c, point) for c in assumed)
+
     for point in (low, usual, high) if signature and given else ():
         if not holds(point):
             raise Error(
-                f"`profile` reaches the shapes {holds.shapes(point)}, for which the graph does "
+                f"`profile` reaches the shapes {at(point)}, for which the graph does "
                 "not hold. Narrow it, or capture the model on such shapes."
             )
     for size in [size for size in usual if size not in given]:
@@ -85,7 +92,7 @@ def choose(
         limit = max(_LEAST_LIMIT, 1 << (now - 1).bit_length(), reached.get(size, 0))
         low[size] = next((n for n in range(1, now) if holds({**low, size: n})), now)
         high[size] = next((n for n in range(limit, now, -1) if holds({**high, size: n})), now)
-    points = zip(*map(holds.shapes, (low, usual, high)), strict=True)
+    points = zip(*map(at, (low, usual, high)), strict=True)
     axes = [(name, axis, size) for name, shape in inputs.items() for axis, size in enumerate(shape)]
     fixed = frozenset((name, axis) for name, axis, size in axes if size in given)
     return Profile(dict(zip(inputs, points, strict=True)), fixed)
@@ -115,11 +122,11 @@ def check(graph: GraphModule, signature: Signature, request: Request | None) -> 
             inputs[name].check(torch.empty(shape, dtype=inputs[name].dtype, device="meta"))
 
 
-def _is_list(x: Any, length: int) -> bool:
+def _is_list(x: object, length: int) -> bool:
     return isinstance(x, Sequence) and len(x) == length
 
 
-def _check_order(sizes: Any, whole: Any) -> None:
+def _check_order(sizes: Sequence[int], whole: object) -> None:
     if not (_is_list(sizes, 3) and is_static(*sizes) and 1 <= sizes[0] <= sizes[1] <= sizes[2]):
         raise Error(
             f"`profile` takes the least, the usual and the greatest size, from 1 up and in that "
@@ -151,29 +158,3 @@ def _requested(inputs: Mapping[str, Sequence[Size]], request: Request | None) ->
                     f"size, one of them of {name}. Give both the same."
                 )
     return given
-
-
-class _Validity:
-    """Whether a graph holds where the inputs' sizes that vary have the given values."""
-
-    def __init__(self, graph: GraphModule, assumed: Sequence[conditions.Condition]) -> None:
-        examples = [value_of(node) for node in _inputs(graph)]
-        self._inputs, self._assumed = list(map(shape_of, examples)), assumed
-        sizes: list[Any] = [n for x in examples for n in x.shape if isinstance(n, torch.SymInt)]
-        self._symbols = {size.node._expr: size.node.expr for size in sizes}
-        self._guards = [guard.expr for guard in sizes[0].node.shape_env.guards] if sizes else []
-        tensors = [x for x in map(value_of, graph.graph.nodes) if isinstance(x, torch.Tensor)]
-        self._sizes = {size for x in tensors for size in shape_of(x) if not is_static(size)}
-
-    def shapes(self, values: Mapping[Size, int]) -> list[Shape]:
-        return [tuple(n if is_static(n) else values[n] for n in shape) for shape in self._inputs]
-
-    def __call__(self, values: Mapping[Size, int]) -> bool:
-        exact = {own: sympy.Integer(values.get(size, size)) for own, size in self._symbols.items()}
-        # PyTorch assumes that no dynamic size is 1, but only to choose strides.
-        plural = {symbol: max(n, sympy.Integer(2)) for symbol, n in exact.items()}
-        return (
-            all((size.xreplace(exact) >= 1) is sympy.true for size in self._sizes)
-            and all(guard.xreplace(plural) is sympy.true for guard in self._guards)
-            and all(conditions.evaluate(one, self.shapes(values)) for one in self._assumed)
-        )

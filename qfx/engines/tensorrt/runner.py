@@ -2,12 +2,13 @@
 
 import weakref
 from collections.abc import Mapping
-from typing import Any
+from types import ModuleType
 
 import torch
 
 from qfx.engines.tensorrt import binding as library
 from qfx.errors import Error
+from qfx.ir.types import Handle
 
 _ALIGNMENT = 256
 
@@ -32,9 +33,9 @@ class Context:
         captured: The execution contexts that CUDA graphs replay, which must not change or go.
     """
 
-    def __init__(self, trt: Any, serialized: bytes, device: torch.device) -> None:
+    def __init__(self, trt: ModuleType, serialized: bytes, device: torch.device) -> None:
         self._device, self._stream = device, torch.cuda.Stream(device)
-        self.captured: list[Any] = []
+        self.captured: list[object] = []
         with torch.cuda.device(device), library.errors() as errors:
             self._runtime = trt.Runtime(library.logger(trt))  # It must outlive the engine.
             self._engine = engine = self._runtime.deserialize_cuda_engine(serialized)
@@ -43,7 +44,7 @@ class Context:
         weakref.finalize(self, self._stream.synchronize).atexit = False
 
     def _renew(self, errors: library.Errors) -> None:
-        context: Any = None if self._engine is None else self._engine.create_execution_context()
+        context: Handle = None if self._engine is None else self._engine.create_execution_context()
         if context is None:
             gpu = torch.cuda.get_device_name(self._device)
             raise Error(
