@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TypeAlias, TypeVar
 
 import torch
-from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
 from torch.fx.node import Argument, map_arg
 
@@ -17,7 +16,7 @@ from qfx.ir import qdq
 from qfx.ir.edit import arguments, constant_of, is_pure, literal, results_of, schema_of, value_of
 from qfx.ir.origin import describe
 from qfx.ir.spelling import nearest, suggestion
-from qfx.ir.types import Function, Runtime
+from qfx.ir.types import Function, Op, Runtime
 
 Converter = TypeVar("Converter", bound=Function)
 CONVERTERS: dict[object, Function] = {}
@@ -25,7 +24,7 @@ _Result: TypeAlias = Value | list[Value] | Size | float
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
-def converter(*ops: str | OpOverload) -> Callable[[Converter], Converter]:
+def converter(*ops: str | Op) -> Callable[[Converter], Converter]:
     """Register a converter for op overloads, or for ATen's by name: "relu add.Tensor".
 
     It is called with the `Network`, then all of the op's arguments in the schema's order, with
@@ -41,7 +40,7 @@ def converter(*ops: str | OpOverload) -> Callable[[Converter], Converter]:
     return register
 
 
-def _aten(name: str) -> OpOverload:
+def _aten(name: str) -> Op:
     base, _, overload = name.partition(".")
     if (op := getattr(torch.ops.aten, base, None)) is None:
         names = [n[6:].partition(".")[0] for n in torch._C._dispatch_get_all_op_names()]

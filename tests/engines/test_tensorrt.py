@@ -179,7 +179,7 @@ def test_int8_crosses_an_op_that_stays_in_pytorch(engine):
 @on_both
 def test_torch_compile_builds_an_engine(engine, builds, monkeypatch):
     torch.compiler.reset()
-    monkeypatch.setattr("qfx.engines.tensorrt.engine.TensorRT", engine)
+    monkeypatch.setattr("qfx.engines.tensorrt.TensorRT", engine)
     check(torch.compile(example()[1], backend="qfx_tensorrt"), 5)
     assert len(builds) == 1
 
