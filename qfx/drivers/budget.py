@@ -5,8 +5,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 from torch import nn
 
@@ -16,9 +15,11 @@ from qfx.errors import Error
 from qfx.ir.annotations import reason_of, set_reason
 from qfx.ir.module import Module
 from qfx.ir.reasons import Cause, Reason
-from qfx.report.layers import Noise, layer_errors
+from qfx.ir.types import Anything
+from qfx.report.layers import layer_errors
+from qfx.report.noise import Noise, paired_outputs
 
-_HELD_OUT = 4  # One batch in this many judges, and sets no range.
+_HELD_OUT = 4  # One batch in this many is for evaluation, and is not calibrated on.
 _RANKING_SAMPLES = 4
 
 
@@ -37,7 +38,7 @@ class Budget:
     sqnr: float | None = None
     metric: Callable[[nn.Module], float] | None = None
     drop: float | None = None
-    data: Any = dataclasses.field(default=None, repr=False)
+    data: Anything = dataclasses.field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         given = [x is not None for x in (self.sqnr, self.metric, self.drop)]
@@ -48,7 +49,7 @@ class Budget:
 
 
 def split(batches: Batches) -> tuple[Batches, Batches]:
-    """The batches that calibrate, and those that judge. If there are few, each is cut by rows."""
+    """The batches for calibration, and those for evaluation. If there are few, each is split."""
     if len(list(itertools.islice(batches, _HELD_OUT))) == _HELD_OUT:
         return batches.like(_Every(batches, False)), batches.like(_Every(batches, True))
     calls = list(batches)
@@ -57,9 +58,9 @@ def split(batches: Batches) -> tuple[Batches, Batches]:
     if min(call.size() for call in calls) < 2:
         return batches.like(calls[:-1]), batches.like(calls[-1:])
     cuts = [(call, call.size() - max(call.size() // _HELD_OUT, 1)) for call in calls]
-    ranging = [call.rows(slice(cut)) for call, cut in cuts]
-    judging = [call.rows(slice(cut, None)) for call, cut in cuts]
-    return batches.like(ranging), batches.like(judging)
+    calibration = [call.rows(slice(cut)) for call, cut in cuts]
+    held_out = [call.rows(slice(cut, None)) for call, cut in cuts]
+    return batches.like(calibration), batches.like(held_out)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,20 +68,20 @@ class _Every:
     batches: Batches
     held_out: bool
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> Iterator[Call]:
         numbered = enumerate(self.batches, 1)
         return (call for i, call in numbered if (i % _HELD_OUT == 0) == self.held_out)
 
 
 def meet(
-    budget: Budget, model: nn.Module, judging: Batches, quantize: Callable[[Sequence[str]], Module]
+    budget: Budget, model: nn.Module, held_out: Batches, quantize: Callable[[Sequence[str]], Module]
 ) -> Module:
     """The cheapest graph found that meets the budget. `quantize` keeps the named layers in float.
 
     Layers are ranked by their own noise for each multiply-add. Bisection finds how many of the
     first must stay in float, and then those that the last one has made needless are tried without.
     """
-    score = functools.partial(_score, budget, model, judging)
+    score = functools.partial(_score, budget, model, held_out)
     floor = budget.sqnr if budget.metric is None else score(model) - (budget.drop or 0)
     assert floor is not None
     best = -math.inf
@@ -98,11 +99,11 @@ def meet(
     graph, met = attempt([])
     if met:
         return graph
-    noise, cost = collections.Counter[str](), collections.Counter[str]()
-    calls = list(judging.first(_RANKING_SAMPLES, graph))
+    noise, cost = collections.defaultdict[str, float](float), collections.Counter[str]()
+    calls = list(held_out.first(_RANKING_SAMPLES, graph))
     sample = joined if (joined := Call.joined(calls)).fits(graph) else calls[0]
     for layer in layer_errors(model, graph, sample):
-        noise[layer.name] += 10 ** (-layer.sensitivity / 10)  # type: ignore[assignment]
+        noise[layer.name] += 10 ** (-layer.sensitivity / 10)
         cost[layer.name] += layer.multiply_adds
     ranked = sorted(noise, key=lambda name: -noise[name] / cost[name])
     # One layer must stay quantized, and the quietest is the one that most budgets can bear.
@@ -135,12 +136,11 @@ def _holds_others(name: str, names: Sequence[str]) -> bool:
     return any(other.startswith(f"{name}.") for other in names)
 
 
-def _score(budget: Budget, model: nn.Module, judging: Batches, module: nn.Module) -> float:
-    with evaluating(module):
-        if budget.metric is not None:
+def _score(budget: Budget, model: nn.Module, held_out: Batches, module: nn.Module) -> float:
+    if budget.metric is not None:
+        with evaluating(module):
             return float(budget.metric(module))
-        noise = Noise()
-        with evaluating(model):
-            for call in judging:
-                noise.add(call.outputs(model), call.outputs(module))
-        return noise.sqnr
+    noise = Noise()
+    for _, expected, actual in paired_outputs(model, module, held_out):
+        noise.add(expected, actual)
+    return noise.sqnr

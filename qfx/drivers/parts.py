@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import torch
 from torch import nn
@@ -19,16 +18,16 @@ from qfx.ir.module import Module
 from qfx.ir.origin import classes_of, modules_of
 from qfx.ir.partial import Partial
 from qfx.ir.state import State
+from qfx.ir.types import Anything
 from qfx.passes.quantize.annotate import NothingToQuantize
 
-Quantize = Callable[[Module, Batches], Any]
-_UNSEEN = "no calibration batch reached it"
+Quantize = Callable[[Module, Batches], Module]
 
 
 @autocast.only({})
 def quantize_parts(
-    model: nn.Module, batches: Batches, dynamic_shapes: Any, quantize: Quantize
-) -> Any:
+    model: nn.Module, batches: Batches, dynamic_shapes: Anything, quantize: Quantize
+) -> Module | Partial:
     """The whole model's graph if there is one. If not, try its children, then theirs, and so on."""
     try:
         return with_capture(model, batches, dynamic_shapes, lambda graph: quantize(graph, batches))
@@ -36,28 +35,33 @@ def quantize_parts(
         left_out = {"": _reason(error)}
     model = _copy(getattr(model, "_orig_mod", model))
     parts: dict[str, nn.Module] = {}
-    pending = _children(model, [""])
+    pending, unreached = _children(model, [""]), []
     while pending:
-        opened = []
+        split = []
         for path, calls in recording(model, pending, batches).items():
+            if not len(calls) and not calls.problem:
+                split.append(path)  # A container is never called, though its children may be.
+                if not _children(model, [path]):
+                    unreached.append(path)
+                    left_out[path] = "no calibration batch reached it"
+                continue
             try:
                 parts[path] = _quantize_one(model, path, calls, quantize)
             except NothingToQuantize as error:
                 left_out[path] = _reason(error)
             except (CaptureError, ShapeMismatch) as error:
-                opened.append(path)
-                if len(calls) or calls.problem or not _children(model, [path]):
-                    left_out[path] = _reason(error)
-        pending = _children(model, opened)
+                split.append(path)
+                left_out[path] = _reason(error)
+        pending = _children(model, split)
     if not parts:
         raise NothingToQuantize(
             f"No submodule with weights can be captured and quantized either. {left_out['']}. "
             "Exclude less, or move the layers into modules of their own."
         )
-    if unseen := [path for path, reason in left_out.items() if reason == _UNSEEN]:
+    if unreached:
         warn(
-            f"No calibration batch reached {len(unseen)} modules, such as {unseen[0]!r}, so they "
-            "stay in float. If the model uses them, add data that takes those branches."
+            f"No calibration batch reached {len(unreached)} modules, such as {unreached[0]!r}, so "
+            "they stay in float. If the model uses them, add data that takes those branches."
         )
     return Partial(model, parts, left_out, _multiply_adds_outside(model, parts, batches))
 
@@ -88,9 +92,9 @@ def _children(model: nn.Module, parents: Iterable[str]) -> list[str]:
     ]
 
 
-def _quantize_one(model: nn.Module, path: str, calls: Recording, quantize: Quantize) -> nn.Module:
-    if calls.problem or not len(calls):
-        raise CaptureError(calls.problem or _UNSEEN)
+def _quantize_one(model: nn.Module, path: str, calls: Recording, quantize: Quantize) -> Module:
+    if calls.problem:
+        raise CaptureError(calls.problem)
     module = model.get_submodule(path)
     batches = Batches(calls, module)
     batches.look_ahead = True
@@ -98,7 +102,7 @@ def _quantize_one(model: nn.Module, path: str, calls: Recording, quantize: Quant
         module = copy.copy(module)
         module.forward = autocast.only(calls.dtypes)(module.forward)
 
-    def in_the_models_names(graph: Module) -> nn.Module:
+    def in_the_models_names(graph: Module) -> Module:
         State(graph).modules = classes_of(model)
         for node in graph.graph.nodes:
             stack = [(f"{path}.{inner}".rstrip("."), cls) for inner, cls in modules_of(node)]

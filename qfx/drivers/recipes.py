@@ -1,25 +1,21 @@
 """The passes behind each verb."""
 
 import dataclasses
-from collections.abc import Iterable
-from typing import Any
 
 from qfx import passes
 from qfx.data.batches import Batches
 from qfx.errors import Error
-from qfx.ir.origin import Pattern
 from qfx.passes import Pass
+from qfx.passes.quantize.annotate import Exclude, patterns_of
 from qfx.passes.rewrite.sequences import rewrites
 from qfx.targets import Target
 
-Exclude = Iterable[Pattern] | Pattern
-
 
 def annotation(target: Target, exclude: Exclude) -> list[Pass]:
-    annotate = passes.Annotate(target, exclude=exclude)
+    patterns = patterns_of(exclude)
+    annotate = passes.Annotate(target, exclude=patterns)
     if not target.whole_graph:
         return [annotate]
-    patterns: Any = annotate.exclude
     rewrite = passes.RewriteForNpu(target, exclude=patterns)
     return [rewrite, annotate, passes.AnnotateForNpu(exclude=patterns)]
 

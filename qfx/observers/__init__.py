@@ -2,7 +2,8 @@
 
 from qfx.errors import Error
 from qfx.ir.spec import Spec
-from qfx.observers.base import Dynamic, Foreign, MinMax, Observer
+from qfx.observers.base import Dynamic, MinMax, Observer
+from qfx.observers.foreign import Foreign
 from qfx.observers.histogram import Histogram
 from qfx.observers.paired import Paired
 from qfx.observers.power_of_two import PowerOfTwo

@@ -1,7 +1,6 @@
-"""The observer that tracks a tensor's extremes, and the step from a range to a grid."""
+"""The observer that tracks a tensor's extremes, and the step from a range to its qparams."""
 
 import enum
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -25,7 +24,7 @@ class Seen(enum.IntEnum):
 
 
 def qparams(spec: Spec, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
-    """The scale and zero point whose grid covers `low` to `high`, and holds zero exactly.
+    """The scale and zero point that cover `low` to `high`, and represent zero exactly.
 
     The float32 steps are in the order of PyTorch's observers, so that the results are equal.
     """
@@ -33,7 +32,7 @@ def qparams(spec: Spec, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
     steps = spec.qmax - spec.qmin
     if spec.symmetric:
         scale = (torch.maximum(-low, high) / (steps / 2)).clamp(min=spec.eps)
-        middle = 0 if spec.dtype.is_signed else (spec.qmin + spec.qmax + 1) // 2
+        middle = 0 if spec.format.signed else (spec.qmin + spec.qmax + 1) // 2
         zero_point = torch.full_like(scale, middle, dtype=torch.int64)
     else:
         # Halving first keeps the width of a range near float32's limits finite, and is exact.
@@ -129,7 +128,7 @@ class Observer(nn.Module):
     def update(self, x: Tensor, low: Tensor, high: Tensor) -> None:
         """Take in finite float32 data. `self.low` and `self.high` are still those from before."""
 
-    def merge(self, other: Any) -> None:
+    def merge(self, other: "Observer") -> None:
         """Take in what another observer of the same tensor has seen, if this one is `mergeable`."""
         device = self.low.device if self.calls else other.low.device
         self.low = self.low.to(device).minimum(other.low.to(device))
@@ -151,10 +150,7 @@ class Observer(nn.Module):
         return qparams(self.spec, *((self.low, self.high) if empty else self.range()))
 
     def grid(self) -> Grid:
-        spec, (scale, zero_point) = self.spec, self.calculate_qparams()
-        shape = () if spec.axis is None else (-1,)
-        scale, zero_point = scale.float().reshape(shape), zero_point.long().reshape(shape)
-        return Grid(scale, zero_point, spec.axis, spec.qmin, spec.qmax, spec.dtype)
+        return Grid.for_spec(self.spec, *self.calculate_qparams())
 
     def extra_repr(self) -> str:
         return f"low={self.low.min():.4g}, high={self.high.max():.4g}"
@@ -186,62 +182,3 @@ class Dynamic(Observer):
 
     def seen_at(self, places: int) -> list[Seen]:
         return [Seen.VALUES] * places
-
-
-class Foreign(Observer):
-    """Puts any object with `forward` and `calculate_qparams` behind the same checks as ours."""
-
-    mergeable = False
-
-    def __init__(self, spec: Spec, inner: Any) -> None:
-        super().__init__(spec)
-        if not (hasattr(inner, "forward") and hasattr(inner, "calculate_qparams")):
-            raise Error(f"An observer needs `forward` and `calculate_qparams`; {inner!r} does not.")
-        self.inner = inner
-
-    def update(self, x: Tensor, low: Tensor, high: Tensor) -> None:
-        axis, own = self.spec.axis, getattr(self.inner, "ch_axis", None)
-        per_channel = "per_channel" in str(getattr(self.inner, "qscheme", "per_channel"))
-        if axis is not None and isinstance(own, int) and per_channel and (own - axis) % x.ndim:
-            raise self._contradiction(f"has its channels on axis {own}, not {axis}", "axis")
-        self.inner.forward(x)
-
-    def calculate_qparams(self) -> tuple[Tensor, Tensor]:
-        spec, result = self.spec, self.inner.calculate_qparams()
-        if not isinstance(result, tuple | list) or len(result) != 2:
-            raise Error(
-                f"The observer of {self.watching} gave {result!r:.80}. Its `calculate_qparams` "
-                "must return a scale and a zero point."
-            )
-        scale, zero_point = (torch.as_tensor(x, device=self.low.device).flatten() for x in result)
-        if bool(((zero_point < spec.qmin) | (zero_point > spec.qmax)).any()):
-            what = f"gave a zero point outside {spec.qmin} to {spec.qmax}"
-            raise self._contradiction(what, "dtype and bounds")
-        total = spec.qmin + spec.qmax
-        middles = [0] if spec.dtype.is_signed else [(total + 1) // 2, total // 2]
-        if spec.symmetric and (off := set(zero_point.tolist()) - set(middles)):
-            what = f"gave the zero point {min(off)}, where a symmetric Spec has {middles[0]}"
-            raise self._contradiction(what, "symmetry and dtype")
-        # One step is let through: symmetric grids are written both with and without their lowest.
-        low, high = (getattr(self.inner, name, None) for name in ("quant_min", "quant_max"))
-        if (low is not None and low < spec.qmin - 1) or (high is not None and high > spec.qmax + 1):
-            what = f"is for the integers {low} to {high}, not {spec.qmin} to {spec.qmax}"
-            raise self._contradiction(what, "dtype and bounds")
-        count = self.low.numel()
-        if not {len(scale), len(zero_point)} <= {1, count}:
-            what = f"gave {len(scale)} scales and {len(zero_point)} zero points, not {count}"
-            raise self._contradiction(what, "axis")
-        if not bool((scale.isfinite() & (scale > 0)).all() & (zero_point % 1 == 0).all()):
-            raise Error(
-                f"The observer of {self.watching} gave a scale that is not positive and finite, or "
-                "a zero point that is not an integer. Fix its `calculate_qparams`."
-            )
-        return scale.float().clamp(min=spec.eps).expand(count).clone(), zero_point.expand(
-            count
-        ).clone()
-
-    def _contradiction(self, what: str, field: str) -> Error:
-        return Error(
-            f"The observer of {self.watching} {what}. "
-            f"Give the observer and its Spec the same {field}."
-        )

@@ -75,8 +75,8 @@ class Histogram(Observer):
         return self.low + width * first, self.low + width * (last + 1)
 
     def _squared_error(self, counts: Tensor, first: int, last: int) -> float:
-        """Of a grid over the bins `first` to `last`, with values spread evenly within each bin."""
-        levels = 2 ** torch.iinfo(self.spec.dtype).bits
+        """Of quantizing to the bins `first` to `last`, with values spread evenly in each bin."""
+        levels = 2**self.spec.format.bits
         width = (float(self.high) - float(self.low)) / BINS
         step = width * (last - first + 1) / levels
         if step == 0:

@@ -32,7 +32,7 @@ def largest_pair(weight: Tensor, axis: int | None) -> Tensor:
 
 
 class Paired(Observer):
-    """For symmetric int8 weights: the finest grid on which no pair of them can saturate."""
+    """For symmetric int8 weights: the smallest scale at which no pair of them can saturate."""
 
     pair: Tensor
 
@@ -44,6 +44,6 @@ class Paired(Observer):
         self.pair = largest_pair(x, self.spec.axis).maximum(self.pair.to(x.device))
 
     def range(self) -> tuple[Tensor, Tensor]:
-        # Rounding can add a half to each of the two, and the symmetric grid is half a step wider.
+        # Rounding can add a half to each of the two, and a symmetric range is half a step wider.
         reach = self.pair * ((self.spec.qmax + 0.5) / (PAIR_LIMIT - 1))
         return -reach, reach

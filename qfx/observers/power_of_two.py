@@ -1,7 +1,6 @@
 """Scales that are powers of two, for hardware that rescales by shifting."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -51,7 +50,8 @@ class PowerOfTwo(Observer):
         self.counts = self._counts_at(exponent, x.device) + counts
         self.exponent = exponent
 
-    def merge(self, other: Any) -> None:
+    def merge(self, other: Observer) -> None:
+        assert isinstance(other, PowerOfTwo)
         super().merge(other)
         exponent, device = max(self.exponent, other.exponent), self.low.device
         self.counts = self._counts_at(exponent, device) + other._counts_at(exponent, device)

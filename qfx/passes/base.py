@@ -10,7 +10,7 @@ from torch.fx.passes.infra.pass_base import PassResult
 from qfx.errors import Error, warn
 from qfx.ir import qdq, shapes
 from qfx.ir.annotations import annotation_of, by_hand
-from qfx.ir.edit import prune
+from qfx.ir.edit import attribute, prune
 from qfx.ir.origin import describe
 from qfx.ir.state import State
 from qfx.observers import Observer
@@ -18,6 +18,11 @@ from qfx.observers import Observer
 
 def observers(graph: GraphModule) -> list[Observer]:
     return [module for module in graph.modules() if isinstance(module, Observer)]
+
+
+def observer_calls(graph: GraphModule) -> dict[Node, Observer]:
+    calls = (node for node in graph.graph.nodes if node.op == "call_module")
+    return {node: x for node in calls if isinstance(x := attribute(graph, node), Observer)}
 
 
 # Each fact, with the step that establishes it, and its test.
@@ -38,7 +43,7 @@ def _annotated_for_target(graph: GraphModule) -> bool:
 
 
 def check_kept(graph: GraphModule, marked: list[Node], step: object) -> None:
-    """Say so if a pass took away one of the nodes that were annotated by hand before it ran."""
+    """Raise or warn if a pass removed one of the `marked` nodes, which were annotated by hand."""
     live = {node for node in graph.graph.nodes if node.users} if marked else set()
     lost = [node for node in marked if node not in live and by_hand(node)]
     if not lost or State(graph).observed or any(map(by_hand, live.difference(marked))):

@@ -1,13 +1,15 @@
 """Combining statistics across the processes of `torch.distributed`, when each has a shard."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeVar
 
 import torch.distributed as dist
 from torch import Tensor
 
 from qfx.errors import Error
 from qfx.observers import Observer
+
+T = TypeVar("T")
 
 
 def is_sharded(choice: bool | None) -> bool:
@@ -16,11 +18,11 @@ def is_sharded(choice: bool | None) -> bool:
     return several and choice is not False
 
 
-def gathered(item: Any, sharded: bool) -> list[Any]:
+def gathered(item: T, sharded: bool) -> list[T]:
     """Every process's item, in the order of their ranks."""
     if not sharded:
         return [item]
-    items = [None] * dist.get_world_size()
+    items = [item] * dist.get_world_size()
     dist.all_gather_object(items, item)
     return items
 

@@ -5,7 +5,7 @@ import dataclasses
 import difflib
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeVar
 
 from torch.fx import GraphModule
 from torch.fx.passes.infra.pass_base import PassResult
@@ -15,6 +15,8 @@ from qfx.ir.annotations import by_hand
 from qfx.ir.listing import listing
 from qfx.ir.verify import verify
 from qfx.passes.base import Pass, check_kept
+
+G = TypeVar("G", bound=GraphModule)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +29,7 @@ class Pipeline:
         callback: Called after each pass with its name, the graph and the seconds that it took.
     """
 
-    passes: Sequence[Callable[[GraphModule], Any]]
+    passes: Sequence[Callable[[GraphModule], object]]
     _: dataclasses.KW_ONLY
     callback: Callable[[str, GraphModule, float], None] | None = None
 
@@ -71,7 +73,7 @@ class Pipeline:
                 result = PassResult(result if isinstance(result, GraphModule) else graph, True)
             graph, modified = result.graph_module, modified or result.modified
             try:
-                # Ours keep each node's shape right. Another's may have edited a node under it.
+                # qfx's passes keep example values up to date. A user's may leave stale ones.
                 verify(graph, afresh=not type(step).__module__.startswith("qfx."))
             except Error as error:
                 raise Error(f"The pass {name} broke the graph: {error}") from error
@@ -81,3 +83,9 @@ class Pipeline:
             if self.callback:
                 self.callback(name, graph, time.perf_counter() - start)
         return PassResult(graph, modified)
+
+
+def apply(passes: Sequence[Pass], graph: G, *, in_place: bool = False) -> G:
+    """The graph after the passes, which keep its class. It is a copy unless `in_place` is set."""
+    pipeline = Pipeline(passes)
+    return (pipeline.in_place(graph) if in_place else pipeline(graph)).graph_module

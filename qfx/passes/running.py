@@ -1,18 +1,22 @@
 """Running a float graph on calibration data, in less time than its own `forward` takes."""
 
 import collections
-from collections.abc import Callable, Iterable
-from typing import Any
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, Interpreter, Node
+from torch.fx import GraphModule, Node
 
-from qfx.data.batches import Batches, blaming
-from qfx.ir.edit import arguments, attribute, is_mutation, value_of
+from qfx.data.batches import Batches, Inputs, blaming
+from qfx.errors import Error
+from qfx.ir.edit import arguments, attribute, is_mutation, nodes_in, operand, value_of
 from qfx.ir.module import Module
 from qfx.ir.roles import WEIGHTED, role_of
+from qfx.ir.run import Step, run
+from qfx.ir.types import Anything, Function, Runtime
 from qfx.observers.base import NotFinite
+from qfx.passes.base import Pass
 from qfx.passes.recover.layers import observed_constant
 
 aten = torch.ops.aten
@@ -21,19 +25,51 @@ Watcher = tuple[Node, Callable[[Tensor], None]]
 _IN_PLACE = {aten.relu.default: aten.relu_.default, aten.hardtanh.default: aten.hardtanh_.default}
 
 
+@dataclasses.dataclass(frozen=True)
+class DataPass(Pass):
+    """A pass that runs the graph on calibration data. Its options are those of `qfx.quantize`."""
+
+    batches: Anything = dataclasses.field(repr=False)
+    _: dataclasses.KW_ONLY
+    inputs: Inputs | None = None
+    distributed: bool | None = None
+
+    def _data(self, graph: GraphModule) -> Batches:
+        return Batches.of(self.batches, graph, self.inputs)
+
+
 def observe(graph: GraphModule, batches: Batches) -> None:
-    """Show the observers every batch. They see the same bits as when the graph is called."""
-    _for_each_batch(graph, batches, _Run(graph).call if isinstance(graph, Module) else graph)
+    """Run every batch through the observers. They see the same bits as when the graph is called."""
+    _for_each_batch(graph, batches, _with_fast_kernels(graph))
 
 
 def watch(graph: GraphModule, batches: Batches, watchers: Iterable[Watcher]) -> None:
-    """Show each watcher its node's results, which it must not keep. Observers see nothing."""
-    _for_each_batch(graph, batches, _Run(graph, watchers, observing=False).call)
+    """Call each watcher with its node's results, which it must not keep. Observers are skipped."""
+    if not isinstance(graph, Module):
+        raise Error("This pass needs a graph that `qfx.capture(model, example)` made.")
+    fast, watching = _with_fast_kernels(graph), collections.defaultdict(list)
+    for node, watcher in watchers:
+        watching[node].append(watcher)
+
+    def step(node: Node, args: Sequence[Runtime], compute: Function) -> Runtime:
+        result = args[0] if node.op == "call_module" else fast(node, args, compute)
+        for watcher in watching.get(node, ()):
+            if result.numel():
+                watcher(result)
+        return result
+
+    _for_each_batch(graph, batches, step)
 
 
-def _for_each_batch(graph: GraphModule, batches: Batches, run: Callable[..., Any]) -> None:
+def _for_each_batch(graph: GraphModule, batches: Batches, step: Step) -> None:
     """The batches and the graph's own state stay as they were, and an error names its batch."""
-    written: Any = [node.args[0] for node in graph.graph.nodes if is_mutation(node)]
+
+    def forward(*args: object, **kwargs: object) -> object:
+        if isinstance(graph, Module):
+            return run(graph, graph.signature.flatten(args, kwargs), step)
+        return graph(*args, **kwargs)
+
+    written = [x for n in graph.graph.nodes if is_mutation(n) for x in nodes_in(n.args[:1])]
     state = [attribute(graph, node) for node in written if node.op == "get_attr"]
     before = [tensor.clone() for tensor in state]
     with torch.no_grad():
@@ -41,38 +77,9 @@ def _for_each_batch(graph: GraphModule, batches: Batches, run: Callable[..., Any
             if isinstance(graph, Module):
                 batches.check(index, call, graph.signature)
             with blaming(f"Calibration batch {index}", NotFinite):
-                (call.map(torch.clone) if written else call)(run)
+                (call.map(torch.clone) if written else call)(forward)
         for tensor, value in zip(state, before, strict=True):
             tensor.copy_(value)
-
-
-class _Run(Interpreter):
-    def __init__(
-        self, graph: GraphModule, watchers: Iterable[Watcher] = (), observing: bool = True
-    ) -> None:
-        super().__init__(graph)
-        self.extra_traceback, self.observing = False, observing
-        self.watchers = collections.defaultdict(list)
-        for node, watcher in watchers:
-            self.watchers[node].append(watcher)
-        self.quicker = {node: op for node in graph.graph.nodes if (op := _quicker(node))}
-
-    def call(self, *args: Any, **kwargs: Any) -> None:
-        signature: Any = self.module.signature
-        self.run(*signature.flatten(args, kwargs), enable_io_processing=False)
-
-    def call_module(self, target: Any, args: Any, kwargs: Any) -> Any:
-        return super().call_module(target, args, kwargs) if self.observing else args[0]
-
-    def run_node(self, node: Node) -> Any:
-        if node in self.quicker:
-            result = self.quicker[node](*self.fetch_args_kwargs_from_env(node)[0])
-        else:
-            result = super().run_node(node)
-        for watcher in self.watchers.get(node, ()):
-            if result.numel():
-                watcher(result)
-        return result
 
 
 def is_plain_conv(node: Node) -> bool:
@@ -85,13 +92,16 @@ def is_plain_conv(node: Node) -> bool:
     return set(dilation) == {1} and all(isinstance(n, int) and pad < n for pad, n in sides)
 
 
-def _quicker(node: Node) -> Callable[..., Tensor] | None:
-    args: Any = node.args
-    if node.kwargs:
-        return None
-    if node.target in _IN_PLACE and role_of(args[0]) in (*WEIGHTED, "add"):
-        return _IN_PLACE[node.target] if len(args[0].users) == 1 else None
-    return _Conv() if is_plain_conv(node) and observed_constant(args[1]) is not None else None
+def _with_fast_kernels(graph: GraphModule) -> Step:
+    """Rectifiers run in place where nothing else reads their input, and convs pack their weight."""
+    kernels: dict[Node, Function] = {}
+    for node in (node for node in graph.graph.nodes if not node.kwargs):
+        if node.target in _IN_PLACE:
+            if role_of(x := operand(node)) in (*WEIGHTED, "add") and len(x.users) == 1:
+                kernels[node] = _IN_PLACE[node.target]
+        elif is_plain_conv(node) and observed_constant(operand(node, 1)) is not None:
+            kernels[node] = _Conv()
+    return lambda node, args, compute: kernels.get(node, compute)(*args)
 
 
 class _Conv:
@@ -99,7 +109,7 @@ class _Conv:
 
     packed: Tensor | None = None
 
-    def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
+    def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None, *options: Runtime) -> Tensor:
         stride, padding, dilation = (list(option) * (2 // len(option)) for option in options[:3])
         if not _is_onednn(x, weight, bias, stride, padding, dilation, False, [0, 0], options[3]):
             return aten.conv2d.default(x, weight, bias, *options)
@@ -109,7 +119,7 @@ class _Conv:
         return ops._convolution_pointwise(x, self.packed, bias, *window, "none", [], "")
 
 
-def _is_onednn(x: Tensor, weight: Tensor, *options: Any) -> bool:
+def _is_onednn(x: Tensor, weight: Tensor, *options: Runtime) -> bool:
     """Whether PyTorch would itself run oneDNN's channels-last kernel."""
     last = weight.stride(1) == 1 < weight.stride(0) and weight.stride(3) == weight.shape[1]
     plain = last and x.is_cpu and x.ndim == 4 and x.dtype == torch.float32

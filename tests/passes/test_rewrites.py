@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 import torchvision
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import qfx
 from qfx import passes as P
 from qfx.ir.origin import op_name
 from qfx.ir.roles import role_of
-from qfx.passes.rewrite.fused_attention import HoistSlicesToAttention
 from qfx.targets import TARGET
 from qfx.testing import assert_keeps_function
 from tests.models import Function, sqnr
@@ -142,7 +142,7 @@ def test_attention_is_quantized_for_such_an_engine_only_if_nothing_else_can_be(a
 def test_a_slice_can_move_up_to_attention_and_leave_its_query_whole():
     layer, x = encoder()
     model = Function(lambda x, layer: layer(x)[:, 0], layer)
-    step = qfx.Pipeline([P.Canonicalize(), HoistSlicesToAttention()])
+    step = qfx.Pipeline([P.Canonicalize(), P.HoistSlices(through_attention=False)])
     assert "alias" not in ops_after(step, model, x.shape[1:])
     nodes = step(qfx.capture(model, x)).graph_module.graph.nodes
     shapes = {op_name(node): node.meta["val"].shape for node in nodes if role_of(node)}
@@ -161,3 +161,51 @@ def test_a_slice_can_move_up_to_attention_and_leave_its_query_whole():
 def test_a_malformed_target_is_refused(change, message):
     with pytest.raises(qfx.Error, match=message):
         dataclasses.replace(qfx.get_target("migraphx"), **change)
+
+
+class Largest(TorchDispatchMode):
+    """Notes the most elements that any op has given a tensor with real data."""
+
+    elements = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        if type(result) is torch.Tensor and not result.is_meta:
+            self.elements = max(self.elements, result.numel())
+        return result
+
+
+def with_constant(compute):
+    weight, counts, x = torch.randn(4, 4), torch.tensor([0, 1, 2, 1]), torch.randn(2, 4)
+    model = Function(lambda x, *constants: x + compute(*constants).sum(), weight, counts)
+    return model, x, qfx.capture(model, x)
+
+
+@pytest.mark.parametrize(
+    "grow",
+    [
+        lambda w, counts: w.repeat(300, 300),
+        lambda w, counts: F.pad(w, (500, 500, 500, 500)),
+        lambda w, counts: w.new_ones(1000, 1000),
+        lambda w, counts: w.repeat_interleave(counts * 100_000, 0),
+        lambda w, counts: w[counts > 0].repeat(300, 300),
+        lambda w, counts: (counts * 500_000).bincount(),
+    ],
+)
+def test_a_large_constant_is_not_computed_just_to_find_that_it_is_large(grow):
+    model, x, graph = with_constant(grow)
+    with Largest() as largest:
+        P.Canonicalize()(graph)
+    assert 0 < largest.elements <= 4096
+    torch.testing.assert_close(graph(x), model(x))
+
+
+@pytest.mark.parametrize(
+    "compute",
+    [lambda w, counts: w[counts > 0].t(), lambda w, counts: w.repeat_interleave(counts, 0).t()],
+)
+def test_a_small_constant_is_folded_though_its_size_depends_on_values(compute):
+    model, x, graph = with_constant(compute)
+    P.Canonicalize()(graph)
+    assert not {"index", "repeat_interleave", "t", "sum"} & set(map(op_name, graph.graph.nodes))
+    torch.testing.assert_close(graph(x), model(x))

@@ -33,8 +33,9 @@ class AnnotateForNpu(Pass):
 
     Q conv → Q leaky_relu → Q sub(·, constant)  →  Q conv → leaky_relu → Q sub(·, Q constant) → Q
 
-    A rectifier is a part of the op before it, and so is a factor that `RewriteForNpu` put there.
-    Constant operands of arithmetic are quantized like weights.
+    A ReLU of any kind is fused into the op before it, and so is a factor from `RewriteForNpu`.
+    Constant operands of arithmetic are quantized like weights. Other targets' graphs, excluded ops
+    and those that handle an attention mask stay as they are.
     """
 
     exclude: Iterable[Pattern] = ()

@@ -1,18 +1,18 @@
 """The limits that a fixed-point NPU puts on the scales around an op.
 
 A scale is `2**-position`. Each limit says that a sum of positions lies in a range, and is met by
-making one grid coarser, which clips nothing. Only a hard sigmoid can force a grid to be finer.
+making one scale larger, which clips nothing. Only a hard sigmoid can force a smaller scale.
 """
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 from torch.fx import Graph, Node
 
 from qfx.errors import Error
+from qfx.ir.edit import operand
 from qfx.ir.grid import Grid
 from qfx.ir.origin import describe
 from qfx.ir.roles import WEIGHTED, role_of
@@ -20,12 +20,11 @@ from qfx.ir.roles import WEIGHTED, role_of
 aten = torch.ops.aten
 _ROUNDS = 200
 
-Move = tuple[Grid, int]
-"""A grid, and the highest position that it may have."""
+Grids = dict[Node | tuple[Node, str], Grid]
+"""The keys are the observers' nodes, and `(layer, "bias")` for biases."""
 
 
-def limit_shifts(graph: Graph, grids: Mapping[Any, Grid]) -> dict[Any, Grid]:
-    """Grids within the limits. The keys are observers' nodes, and `(layer, "bias")` for biases."""
+def limit_shifts(graph: Graph, grids: Grids) -> Grids:
     position = {grid: -round(math.log2(grid.scale)) for grid in grids.values()}
     ops = [node for node in graph.nodes if node.op == "call_function" and _inputs(node, grids)]
     floors = [(op, *floor) for op in ops for floor in _floors(op, grids)]
@@ -52,26 +51,26 @@ def limit_shifts(graph: Graph, grids: Mapping[Any, Grid]) -> dict[Any, Grid]:
     return {key: final[grid] for key, grid in grids.items()}
 
 
-def _inputs(op: Node, grids: Mapping[Any, Grid]) -> list[Grid]:
+def _inputs(op: Node, grids: Grids) -> list[Grid]:
     operands = [x for x in op.args[:2] if isinstance(x, Node)]
     return [grids[x] for x in operands] if all(x in grids for x in operands) else []
 
 
-def _output(op: Node, grids: Mapping[Any, Grid]) -> Grid | None:
-    """The grid behind an op, or behind the activation or the constant factor that it ends in."""
+def _output(op: Node, grids: Grids) -> Grid | None:
+    """That of an op's result, or of the activation or constant factor that is fused into it."""
     for node in (op, *op.users):
         if found := next((grids[user] for user in node.users if user in grids), None):
             return found
     return None
 
 
-def _floors(op: Node, grids: Mapping[Any, Grid]) -> list[tuple[Grid, int]]:
+def _floors(op: Node, grids: Grids) -> list[tuple[Grid, int]]:
     out = _output(op, grids) if op.target is aten.hardsigmoid.default else None
-    return [(grids[op.args[0]], 0), (out, 7)] if out else []
+    return [(grids[operand(op)], 0), (out, 7)] if out else []
 
 
-def _limits(op: Node, grids: Mapping[Any, Grid], at: dict[Grid, int]) -> Iterator[Move]:
-    """Each limit sees the moves that were made for those before it."""
+def _limits(op: Node, grids: Grids, at: dict[Grid, int]) -> Iterator[tuple[Grid, int]]:
+    """Each `Grid` with its highest position. A limit sees the changes made for those before it."""
     inputs, out, role = _inputs(op, grids), _output(op, grids), role_of(op)
     if out is None:
         return

@@ -1,11 +1,10 @@
-"""Spelling a graph in the ops that Ryzen AI's NPU has."""
+"""Rewriting a graph in the ops that Ryzen AI's NPU has."""
 
 import dataclasses
 import math
 import operator
 import sys
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
@@ -17,15 +16,16 @@ from qfx.ir.edit import (
     add_call,
     add_constant,
     arguments,
-    constant_of,
     is_float,
     is_pure,
+    literal,
     op_of,
     value_of,
 )
 from qfx.ir.origin import Pattern, describe, name_of, select
 from qfx.ir.roles import role_of
 from qfx.passes.base import Pass
+from qfx.passes.rewrite.fold_batch_norm import statistics_of
 from qfx.targets import Target, get_target
 
 aten = torch.ops.aten
@@ -54,6 +54,8 @@ class RewriteForNpu(Pass):
     sigmoid(x)               →  hardsigmoid(x), with a warning
     leaky_relu(x, slope)     →  the slope in 256ths
     hardsigmoid, a mean      →  the same, times the error of the NPU's division
+
+    Other targets' graphs, and excluded ops, stay as they are.
     """
 
     target: Target | str = "ryzenai"
@@ -74,7 +76,7 @@ class RewriteForNpu(Pass):
             return [node for node in calls if node not in excluded and node.users]
 
         for node in filter(is_float, ops()):
-            if not annotation_of(node) and (new := _respelled(node)) is not None:
+            if not annotation_of(node) and (new := _replacement(node)) is not None:
                 new.meta.setdefault("val", value_of(node))
                 node.replace_all_uses_with(new)
         if target.fixed_point:
@@ -90,8 +92,10 @@ class RewriteForNpu(Pass):
         return True
 
 
-def _respelled(node: Node) -> Node | None:
-    x: Any = node.args[0] if node.args else None
+def _replacement(node: Node) -> Node | None:
+    if not node.args:
+        return None
+    x = literal(node, 0)
     if op_of(node) in _COPIES and is_pure(node):
         return x
     if node.target in _GATES:
@@ -114,8 +118,7 @@ def _respelled(node: Node) -> Node | None:
 
 
 def _slice(part: Node, split: Node) -> Node | None:
-    index: Any = part.args[1]
-    axis = arguments(split)["dim"]
+    index, axis = literal(part, 1), arguments(split)["dim"]
     sizes = [piece.shape[axis] for piece in value_of(split)]
     if not all(isinstance(size, int) for size in sizes):
         return None
@@ -124,20 +127,17 @@ def _slice(part: Node, split: Node) -> Node | None:
 
 
 def _depthwise(norm: Node) -> Node | None:
-    given, rank = arguments(norm), value_of(norm).ndim - 2
-    names = ("running_mean", "running_var", "weight", "bias")
-    mean, variance, gain, shift = (constant_of(given[name]) for name in names)
-    computed = any(given[name] is not None and constant_of(given[name]) is None for name in names)
-    if mean is None or variance is None or computed or given["training"] or not 1 <= rank <= 3:
+    statistics, rank = statistics_of(norm), value_of(norm).ndim - 2
+    if statistics is None or not 1 <= rank <= 3:
         return None
-    weight = (variance + given["eps"]).rsqrt() * (1 if gain is None else gain)
-    bias = (0 if shift is None else shift) - mean * weight
+    mean, variance, eps, gain, shift = statistics
+    weight = (variance + eps).rsqrt() * gain
     constants = (
         add_constant(norm, f"{name_of(norm)}.folded_weight", weight.reshape(-1, *[1] * (rank + 1))),
-        add_constant(norm, f"{name_of(norm)}.folded_bias", bias),
+        add_constant(norm, f"{name_of(norm)}.folded_bias", shift - mean * weight),
     )
     conv, ones = getattr(aten, f"conv{rank}d").default, [1] * rank
-    return add_call(norm, conv, given["input"], *constants, ones, [0] * rank, ones, len(weight))
+    return add_call(norm, conv, norm.args[0], *constants, ones, [0] * rank, ones, len(weight))
 
 
 def _is_global(pool: Node) -> bool:
@@ -155,9 +155,8 @@ def _global_pool(pool: Node, x: Node) -> Node:
         if math.prod(sizes) // _LARGEST_WINDOW < math.prod(kernel) <= _LARGEST_WINDOW:
             x = add_call(pool, aten.avg_pool2d.default, x, kernel, kernel, [0, 0])
     result = add_call(pool, aten.adaptive_avg_pool2d.default, x, [1, 1])
-    return (
-        result if value_of(pool).ndim == 4 else add_call(pool, aten.flatten.using_ints, result, 1)
-    )
+    keeps_axes = value_of(pool).ndim == 4
+    return result if keeps_axes else add_call(pool, aten.flatten.using_ints, result, 1)
 
 
 def _approximate(node: Node) -> None:

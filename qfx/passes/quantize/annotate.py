@@ -3,14 +3,13 @@
 import collections
 import dataclasses
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
 from qfx.errors import Error
 from qfx.ir.annotations import annotate_for_target, annotation_of, reason_of, set_reason
-from qfx.ir.edit import constant_of, is_float, nodes_in, readers, value_of
+from qfx.ir.edit import constant_of, is_float, nodes_in, operand, readers, value_of
 from qfx.ir.masks import masked_scores
 from qfx.ir.origin import Pattern, select
 from qfx.ir.reasons import Cause, Reason
@@ -27,6 +26,16 @@ _BINARY = ("add", "mul", "matmul")
 _COPIES = (torch.ops.aten.to.dtype, torch.ops.aten._to_copy.default, torch.ops.aten.clone.default)
 
 
+Exclude = Iterable[Pattern] | Pattern
+
+
+def patterns_of(exclude: Exclude | None) -> tuple[Pattern, ...]:
+    """One pattern or several, as a tuple. An iterator is read here, once."""
+    if isinstance(exclude, Iterable) and not isinstance(exclude, str):
+        return tuple(exclude)
+    return () if exclude is None else (exclude,)
+
+
 class NothingToQuantize(Error):
     """No op of a graph can be quantized."""
 
@@ -35,16 +44,19 @@ class NothingToQuantize(Error):
 class Annotate(Pass):
     """Marks the inputs of a target's anchors, and of the followers that lie between them.
 
-    conv → relu → max_pool → conv → softmax
-    Q conv → relu → Q max_pool → Q conv → softmax
+    conv → relu → max_pool → conv → softmax  →  Q conv → relu → Q max_pool → Q conv → softmax
 
-    Nodes that an earlier pass annotated keep their annotations. Each op that could have been an
-    anchor and stays in float gets a reason, which `qfx.inspect` shows.
+    Nodes that an earlier pass annotated keep their annotations. An op stays in float if it is
+    excluded, computes on integers or in float64, or handles an attention mask. Each such op gets a
+    reason, which `qfx.inspect` shows.
+
+    Attributes:
+        exclude: Modules to keep in float, by name, glob or type.
     """
 
     target: Target | str = "cpu"
     _: dataclasses.KW_ONLY
-    exclude: Iterable[Pattern] | Pattern = ()
+    exclude: Exclude = ()
 
     needs = ("canonical",)
     precedes = ("observed", "quantized")
@@ -52,36 +64,33 @@ class Annotate(Pass):
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "target", get_target(self.target))
-        several = isinstance(self.exclude, Iterable) and not isinstance(self.exclude, str)
-        patterns = tuple(self.exclude) if several else (self.exclude,)  # type: ignore[arg-type]
-        object.__setattr__(self, "exclude", () if self.exclude is None else patterns)
+        object.__setattr__(self, "exclude", patterns_of(self.exclude))
 
     def run(self, graph: GraphModule) -> bool:
         target = State(graph).target = get_target(self.target)
-        excluded = select(graph, self.exclude)  # type: ignore[arg-type]
-        able, masked = [], set() if target.fx_exact else masked_scores(graph.graph)
+        excluded = select(graph, patterns_of(self.exclude))
+        eligible, masked = [], set() if target.fx_exact else masked_scores(graph.graph)
         attention = attention_products(graph.graph) if target.attention == "float" else set()
         for node in graph.graph.nodes:
             if role_of(node) is None or annotation_of(node):
                 continue
             check_role(node, {*target.anchors, *target.followers, *target.shared, *target.fused})
-            reason: Reason | None
+            reason = None
             if node in excluded:
                 reason = Reason(Cause.EXCLUDED, f"excluded by {excluded[node]!r}", excluded[node])
             elif node in attention:
                 reason = Reason(Cause.TARGET, "the engine fuses attention in float")
-            else:
-                why = (
-                    "it works with an attention mask" if node in masked else _obstacle(node, target)
-                )
-                reason = Reason(Cause.UNSUPPORTED, why) if why else None
+            elif node in masked:
+                reason = Reason(Cause.UNSUPPORTED, "it works with an attention mask")
+            elif why := _obstacle(node, target):
+                reason = Reason(Cause.UNSUPPORTED, why)
             set_reason(node, reason)
             if reason is None:
-                able.append(node)
-        chosen = _choose(able, target)
+                eligible.append(node)
+        chosen = _choose(eligible, target)
         fused = {user for node in chosen if (user := _fused_activation(node, target))}
         fused -= set(excluded)
-        for node in able:
+        for node in eligible:
             if node in fused:
                 output = target.activation if target.quantize_outputs else None
                 annotate_for_target(node, output=output)
@@ -110,7 +119,7 @@ def _operands(node: Node) -> dict[int, list[Node]]:
 
 
 def _tensors(node: Node) -> list[Node]:
-    return [x for operand in _operands(node).values() for x in operand]
+    return [x for tensors in _operands(node).values() for x in tensors]
 
 
 def _obstacle(node: Node, target: Target) -> str | None:
@@ -132,14 +141,14 @@ def _obstacle(node: Node, target: Target) -> str | None:
     return None
 
 
-def _choose(able: list[Node], target: Target) -> set[Node]:
+def _choose(eligible: list[Node], target: Target) -> set[Node]:
     """The anchors, and the followers that take only quantized tensors and lead to an anchor."""
-    anchors = {node for node in able if role_of(node) in target.anchors}
-    followers = {node for node in able if role_of(node) in target.followers}
-    passing = followers | {node for node in able if role_of(node) in (*target.fused, "dropout")}
+    anchors = {node for node in eligible if role_of(node) in target.anchors}
+    followers = {node for node in eligible if role_of(node) in target.followers}
+    passing = followers | {node for node in eligible if role_of(node) in (*target.fused, "dropout")}
     leads = set(anchors)
-    for node in reversed(able):
-        # A reader in float would get a cat's small parts on the grid of its large ones.
+    for node in reversed(eligible):
+        # A float user of a cat would get its small parts quantized with its large ones' scale.
         enough = all if role_of(node) == "cat" else any
         if node in passing and enough(
             user in leads and _takes_as_activation(user, node, target) for user in readers(node)
@@ -147,11 +156,11 @@ def _choose(able: list[Node], target: Target) -> set[Node]:
             leads.add(node)
     quantized = anchors | {x for node in anchors for x in _tensors(node)}
     fed = set()
-    for node in able:
+    for node in eligible:
         if node in passing and node in leads and quantized.issuperset(_tensors(node)):
             quantized.add(node)
             fed.add(node)
-    # Rounding before scaling or shifting by a number costs accuracy, and engines fuse those anyway.
+    # Quantizing before a scalar add or mul costs accuracy, and engines fuse those anyway.
     by_number = {n for n in followers if role_of(n) in _BINARY and len(_tensors(n)) == 1}
     return anchors | (followers & fed) - by_number
 
@@ -180,7 +189,7 @@ def _annotate(node: Node, target: Target, chosen: set[Node], ends: bool) -> None
 
 
 def _takes_as_activation(user: Node, x: Node, target: Target) -> bool:
-    """A product's operand may have a grid of its own, and rounding to two grids costs accuracy."""
+    """A product's operand may have its own spec, and quantizing twice costs accuracy."""
     if role_of(user) not in (*WEIGHTED, "matmul"):
         return True
     spec = _first_operand if user.args[0] is x else _second_operand
@@ -188,7 +197,7 @@ def _takes_as_activation(user: Node, x: Node, target: Target) -> bool:
 
 
 def _feeds_only(x: Node, user: Node, target: Target) -> bool:
-    """Whether widening a tensor's grid would affect no op but this user."""
+    """Whether widening a tensor's range would affect no op but this user."""
     while readers(x) == [user]:
         if role_of(x) not in target.shared or len(_tensors(x)) != 1:
             return True
@@ -206,9 +215,9 @@ def _first_operand(node: Node, target: Target) -> Spec:
     """Engines that want a symmetric `operand` have no kernel for a zero point on the other side."""
     if role_of(node) != "matmul" or constant_of(node.args[1]) is not None or not target.operand:
         return target.activation
-    x: Any = node.args[0]
+    x = operand(node)
     while role_of(x) in ("reshape", "dropout") or x.target in _COPIES:
-        x = x.args[0]
+        x = operand(x)
     if role_of(x) in ("softmax", "relu") or x.target is torch.ops.aten.exp.default:
         return target.activation  # Its range starts at zero anyway.
     return dataclasses.replace(target.operand, bounds=None)
@@ -218,16 +227,16 @@ def _second_operand(node: Node, target: Target) -> Spec:
     weight = constant_of(node.args[1])
     if role_of(node) == "matmul" and (weight is None or target.fx_exact):
         return target.operand or target.activation
-    if weight is None and _varies(node, target):
+    if weight is None and _channels_vary(node, target):
         return target.operand or _per_tensor(target.weight)
     if target.weight.axis is None or not _has_channels(node):
         return _per_tensor(target.weight)
     return dataclasses.replace(target.weight, axis=channel_axis(node))
 
 
-def _varies(layer: Node, target: Target) -> bool:
+def _channels_vary(layer: Node, target: Target) -> bool:
     """Whether a computed weight's channels may be other ones on the next call, such as samples."""
-    kernel: Any = layer.args[1]
+    kernel = operand(layer, 1)
     if target.fx_exact and _has_channels(layer):  # The FX flow has per-channel scales even so.
         return not isinstance(value_of(kernel).shape[channel_axis(layer)], int)
     seen, pending = {kernel}, [kernel]

@@ -1,29 +1,25 @@
 """Running calibration data through a graph."""
 
 import dataclasses
-from typing import Any
 
 from torch.fx import GraphModule
 
-from qfx.data.batches import Batches, Inputs
 from qfx.passes import distributed
-from qfx.passes.base import Pass, observers
-from qfx.passes.running import observe
+from qfx.passes.base import observers
+from qfx.passes.running import DataPass, observe
 
 
 @dataclasses.dataclass(frozen=True)
-class Calibrate(Pass):
-    """Shows the observers every batch. The batches and the graph's own state stay as they were.
+class Calibrate(DataPass):
+    """conv(observer(x), w)  →  the same graph, whose observers have seen every batch
+
+    The batches and the graph's own state stay as they were. The observer of a weight has its range
+    already, and a dynamic one needs none. `batches` and `inputs` are as for `qfx.quantize`.
 
     Attributes:
         distributed: Whether each process of `torch.distributed` has its own shard of the data.
             By default they do, if there are several. All then end with the same observers.
     """
-
-    batches: Any = dataclasses.field(repr=False)
-    _: dataclasses.KW_ONLY
-    inputs: Inputs | None = None
-    distributed: bool | None = None
 
     needs = ("observed",)
     leaves = ("calibrated",)
@@ -32,7 +28,7 @@ class Calibrate(Pass):
         sharded = distributed.is_sharded(self.distributed)
         if sharded:
             distributed.check_mergeable(observers(graph))
-        observe(graph, Batches.of(self.batches, graph, self.inputs))
+        observe(graph, self._data(graph))
         if sharded:
             distributed.merge_observers(observers(graph))
         return False

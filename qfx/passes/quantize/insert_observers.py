@@ -4,7 +4,6 @@ import collections
 import dataclasses
 import functools
 import operator
-from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
@@ -21,7 +20,7 @@ from qfx.passes.base import Pass
 from qfx.passes.running import is_plain_conv
 
 aten = torch.ops.aten
-_ANY_LAYOUT: set[Any] = {aten.sym_size.int, aten.pad.default, aten.layer_norm.default}
+_ANY_LAYOUT: set[object] = {aten.sym_size.int, aten.pad.default, aten.layer_norm.default}
 _ANY_LAYOUT |= {aten.chunk.default, operator.getitem}
 
 
@@ -29,9 +28,9 @@ _ANY_LAYOUT |= {aten.chunk.default, operator.getitem}
 class InsertObservers(Pass):
     """conv(x, w) → relu    →    conv(observer_0(x), observer_1(w)) → relu → observer_2
 
-    Points in one group call the same observer. A constant with an observer of its own is observed
-    here, once, and that observer then ignores the calibration batches. Until `InsertQDQ`, a CNN's
-    weights are channels last in memory, in which the CPU calibrates it sooner.
+    Tensors that `ShareObservers` grouped call the same observer, and an edge without an annotation
+    gets none. A constant with an observer of its own is observed here, once. Until `InsertQDQ`, a
+    CNN's weights are channels last in memory, which makes calibration on the CPU faster.
     """
 
     needs = ("annotated",)
@@ -39,7 +38,7 @@ class InsertObservers(Pass):
     leaves = ("observed",)
 
     def run(self, graph: GraphModule) -> bool:
-        groups: dict[Any, list[Point]] = collections.defaultdict(list)
+        groups: dict[int | Point, list[Point]] = collections.defaultdict(list)
         for node, spec in dict.fromkeys(points(graph.graph)):
             groups[groups_of(node).get(spec, (node, spec))].append((node, spec))
         names: dict[Point, str] = {}
@@ -61,8 +60,8 @@ class InsertObservers(Pass):
             point = producers.get(source, source), spec
             if point not in calls:
                 # Right behind the producer, so that a shared observer sees tensors in FX's order.
-                anchor = last_input if source.op == "placeholder" else source
-                with graph.graph.inserting_after(anchor):
+                producer = last_input if source.op == "placeholder" else source
+                with graph.graph.inserting_after(producer):
                     calls[point] = graph.graph.call_module(names[point], (source,))
                 calls[point].meta["val"] = value_of(source)
             return calls[point]

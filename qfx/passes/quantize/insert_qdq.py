@@ -3,21 +3,31 @@
 import dataclasses
 import functools
 import operator
-from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
+from torch.fx.node import Argument
 
 from qfx.ir import qdq
 from qfx.ir.annotations import set_annotation
-from qfx.ir.edit import add_call, add_constant, attribute, constant_of, lay_out, replace, value_of
+from qfx.ir.edit import (
+    add_call,
+    add_constant,
+    constant_of,
+    lay_out,
+    operand,
+    replace,
+    value_of,
+)
 from qfx.ir.grid import Grid
 from qfx.ir.roles import role_of
 from qfx.ir.spec import Spec
 from qfx.ir.state import State
+from qfx.ir.types import Op
 from qfx.observers import Observer
 from qfx.observers.base import qparams
-from qfx.passes.base import Pass
+from qfx.passes.base import Pass, observer_calls
+from qfx.passes.npu.limit_shifts import Grids
 from qfx.passes.quantize import uncalibrated
 from qfx.passes.quantize.bias_grids import with_biases
 from qfx.targets import Target
@@ -42,40 +52,37 @@ class InsertQDQ(Pass):
 
     def run(self, graph: GraphModule) -> bool:
         uncalibrated.keep_in_float(graph)
-        calls = [n for n in graph.graph.nodes if n.op == "call_module"]
-        observers = {n: o for n in calls if isinstance(o := attribute(graph, n), Observer)}
+        observers = observer_calls(graph)
         target = State(graph).target
         for node in [node for node in observers if observers[node].spec.dynamic]:
             replace(node, _dynamic(node, observers.pop(node).spec))
         grid_of = functools.cache(Observer.grid if target and target.fx_exact else _grid)
-        grids: dict[Any, Grid] = {node: grid_of(observer) for node, observer in observers.items()}
+        grids: Grids = {node: grid_of(observer) for node, observer in observers.items()}
         if target and target.whole_graph:
             grids |= _probability_grids(observers, target)
         grids = with_biases(graph.graph, grids, target) if target else grids
         for node in list(graph.graph.nodes):
             if bias := grids.get((node, "bias")):
-                node.update_arg(2, self._rounded(node, node.args[2], bias))
+                node.update_arg(2, self._pair(node, operand(node, 2), bias))
             elif node in grids:
                 node.meta["nn_module_stack"] = node.args[0].meta.get("nn_module_stack", {})
-                replace(node, self._rounded(node, node.args[0], grids[node]))
+                replace(node, self._pair(node, operand(node), grids[node]))
         for node in graph.graph.nodes:
             set_annotation(node, None)
         State(graph).observed = False
         return True
 
-    def _rounded(self, node: Node, source: Any, grid: Grid) -> Node:
+    def _pair(self, node: Node, source: Node, grid: Grid) -> Node:
         """DQ(Q(source)), just ahead of `node`."""
         name = str(source.target) if source.op == "get_attr" else source.name
-        parameters = grid.arguments()
-        quantize, dequantize = qdq.Q, qdq.DQ
+        (quantize, dequantize), parameters = grid.ops, grid.arguments()
         if grid.axis is not None:
             scale = add_constant(node, f"{name}_scale", grid.scale, buffer=True)
             # DQ subtracts in the wider of the two types, and only zeros cannot overflow.
             narrow = torch.int32 if grid.zero_point.any() else torch.int8
             zero_point = add_constant(node, f"{name}_zero_point", grid.zero_point.to(narrow))
             axis = grid.axis % value_of(source).ndim
-            parameters = (scale, zero_point, axis, *parameters[3:])
-            quantize, dequantize = qdq.Q_PER_CHANNEL, qdq.DQ_PER_CHANNEL
+            parameters = (scale, zero_point, axis, grid.qmin, grid.qmax, grid.dtype)
         constant = constant_of(source)
         if constant is not None and self.fold_weights:
             integers = add_constant(node, f"{name}_quantized", grid.quantize(constant))
@@ -94,11 +101,11 @@ def _grid(observer: Observer) -> Grid:
     return dataclasses.replace(grid, scale=grid.scale.clamp(min=2.0**-7))
 
 
-def _dequantized(before: Node, source: Node, op: Any, *args: Any) -> Node:
+def _dequantized(before: Node, source: Node, op: Op, *args: Argument) -> Node:
     example = value_of(source)
     options = {} if example.dtype == torch.float32 else {"out_dtype": example.dtype}
     result = add_call(before, op, *args, **options)
-    result.meta["val"] = example  # It may be the source of the next grid.
+    result.meta["val"] = example  # Another Q may read this node before shapes are inferred.
     return result
 
 
@@ -112,17 +119,12 @@ def _dynamic(node: Node, spec: Spec) -> Node:
     return _dequantized(node, source, qdq.DQ_DYNAMIC, integers, *parameters)
 
 
-def _probability_grids(observers: dict[Node, Observer], target: Target) -> dict[Node, Grid]:
+def _probability_grids(observers: dict[Node, Observer], target: Target) -> Grids:
     """A softmax gets all of 0 to 1, since other data may make the model more certain."""
     grids = {}
     for node, observer in observers.items():
-        if (
-            role_of(node.all_input_nodes[0]) == "softmax"
-            and 0 <= observer.low <= observer.high <= 1
-        ):
+        if role_of(operand(node)) == "softmax" and 0 <= observer.low <= observer.high <= 1:
             scale, zero_point = qparams(observer.spec, torch.tensor(0.0), torch.tensor(1.0))
             scale = 2 ** scale.log2().round() if target.fixed_point else scale
-            grids[observer] = dataclasses.replace(
-                observer.grid(), scale=scale, zero_point=zero_point
-            )
+            grids[observer] = Grid.for_spec(observer.spec, scale, zero_point)
     return {node: grids[observer] for node, observer in observers.items() if observer in grids}

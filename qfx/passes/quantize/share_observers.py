@@ -1,12 +1,13 @@
-"""Finding the points that must have one scale and zero point."""
+"""Finding the tensors that must have one scale and zero point."""
 
 import dataclasses
 
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from qfx.errors import Error
 from qfx.ir.annotations import Point, annotation_of, input_points, output_point, points, set_groups
 from qfx.ir.origin import describe
+from qfx.ir.spec import Spec
 from qfx.ir.state import State
 from qfx.passes.base import Pass
 
@@ -17,7 +18,8 @@ class ShareObservers(Pass):
 
     conv → a → max_pool → b → flatten → c    gives one group, {a, b, c}
 
-    Each point's group is noted on the node that produces it, for `InsertObservers`.
+    `InsertObservers` gives a group one observer, and so one scale and zero point. A tensor that
+    is next to no such node keeps its own. Sharing between different specs is an error.
     """
 
     needs = ("annotated",)
@@ -54,7 +56,7 @@ class ShareObservers(Pass):
                     member[point] = group(tied[0])
 
         numbers: dict[Point, int] = {}
-        groups: dict = {node: {} for node, _ in parent}
+        groups: dict[Node, dict[Spec, int]] = {node: {} for node, _ in parent}
         for node, spec in parent:
             groups[node][spec] = numbers.setdefault(group((node, spec)), len(numbers))
         for node, of_spec in groups.items():

@@ -2,20 +2,19 @@
 
 import collections
 import dataclasses
-from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
 from qfx.errors import warn
 from qfx.ir.annotations import set_reason
-from qfx.ir.edit import attribute, constant_of, is_float, lay_out, op_of, value_of
+from qfx.ir.edit import constant_of, is_float, lay_out, nodes_in, op_of, value_of
 from qfx.ir.origin import describe
 from qfx.ir.reasons import Cause, Reason
 from qfx.ir.roles import WEIGHTED, role_of
 from qfx.ir.state import State
-from qfx.observers import Observer
 from qfx.observers.base import Seen
+from qfx.passes.base import observer_calls
 
 aten = torch.ops.aten
 _REASONS = {
@@ -30,7 +29,7 @@ _SHAPE_ONLY |= {aten.new_zeros, aten.new_ones, aten.new_full}
 
 @dataclasses.dataclass(frozen=True)
 class Uncalibrated:
-    """Each with the reason.
+    """The nodes that calibration gave no usable range, each with the reason.
 
     Attributes:
         calls: The observers' calls that saw nothing of the range that other data would have.
@@ -42,22 +41,18 @@ class Uncalibrated:
 
 
 def find(graph: GraphModule) -> Uncalibrated:
-    """Behind such a layer, a tensor holds only its bias until something that was seen joins it.
+    """After an uncalibrated layer, a tensor holds only its bias until calibrated data joins it.
 
     Zeros that no input can change, such as a recurrence's first state, have their true range.
     """
-    observers = {
-        node: module
-        for node in graph.graph.nodes
-        if node.op == "call_module" and isinstance(module := attribute(graph, node), Observer)
-    }
+    observers = observer_calls(graph)
     sites = collections.defaultdict(list)
     for node, observer in observers.items():
         sites[observer].append(node)
     # Zeros behind a norm are its bias. One row is no sign of that if all the data is one row.
     varied = any(observer.saw_change for observer in sites)
     blank = {
-        node: _REASONS[seen]
+        node: seen
         for observer, nodes in sites.items()
         for node, seen in zip(nodes, observer.seen_at(len(nodes)), strict=True)
         if seen < Seen.ONE_ROW or (seen == Seen.ONE_ROW and varied and _feeds_layer(node))
@@ -65,12 +60,12 @@ def find(graph: GraphModule) -> Uncalibrated:
     found = Uncalibrated({}, {})
     if not blank:
         return found
-    blank |= {node.all_input_nodes[0]: reason for node, reason in blank.items()}
+    blank |= {node.all_input_nodes[0]: seen for node, seen in blank.items()}
     varying, behind = set[Node](), set[Node]()
     for node in graph.graph.nodes:
         inputs = [x for x in node.all_input_nodes if x in varying]
         is_layer = role_of(node) in (*WEIGHTED, "matmul")
-        operands: Any = node.args[:2] if is_layer else ()
+        operands = nodes_in(node.args[:2]) if is_layer else []
         zero_weight = any(x in observers and x in blank and x not in varying for x in operands)
         state = node.op == "placeholder" or (node.op == "get_attr" and constant_of(node) is None)
         if not state and (not inputs or zero_weight or op_of(node) in _SHAPE_ONLY):
@@ -79,12 +74,12 @@ def find(graph: GraphModule) -> Uncalibrated:
         values = [x for x in inputs if is_float(x) or isinstance(value_of(x), list | tuple)]
         zeros = [blank[x] for x in operands if x in blank and x in varying]
         unseen = all(x in behind or x in blank for x in values)
-        zeros = [why for why in zeros if why != _REASONS[Seen.ONE_ROW] or unseen]
+        zeros = [seen for seen in zeros if seen != Seen.ONE_ROW or unseen]
         scaled = role_of(node) == "mul" and any(x in behind and _is_result(x) for x in values)
         if zeros or scaled or (unseen and behind.intersection(values)):
             behind.add(node)
         if node in observers and not observers[node].frozen and (node in blank or node in behind):
-            found.calls[node] = blank.get(node, _DOWNSTREAM)
+            found.calls[node] = _REASONS[blank[node]] if node in blank else _DOWNSTREAM
         if reasons := [found.calls[x] for x in operands if x in found.calls]:
             found.layers[node] = reasons[0]
     return found
@@ -102,7 +97,7 @@ def _is_result(x: Node) -> bool:
 
 
 def keep_in_float(graph: GraphModule) -> None:
-    """Take those observers out, and those of the layers' other operands, with a warning."""
+    """Remove the uncalibrated observers and the others of their layers, with a warning."""
     found, target = find(graph), State(graph).target
     readers = {user: why for call, why in found.calls.items() for user in call.users}
     # Elsewhere only layers matter, but an NPU cannot run any op that has a float operand.

@@ -2,24 +2,24 @@
 
 import dataclasses
 import math
-from typing import Any
 
 from torch.fx import GraphModule, Node
 
-from qfx.ir.edit import attribute
+from qfx.ir.edit import attribute, operand
 from qfx.ir.roles import role_of
 from qfx.ir.shapes import example_shape
 from qfx.ir.spec import Spec
 from qfx.observers import MSE, MinMax
-from qfx.passes.base import Pass
+from qfx.passes.base import Pass, observer_calls
 
 
 @dataclasses.dataclass(frozen=True)
 class ClipRanges(Pass):
-    """Puts an `MSE` observer in the place of each activation's 8-bit, per-tensor `MinMax` one.
+    """conv(MinMax(x), w)  →  conv(MSE(x), w), which clips where that lowers the squared error
 
-    An average cancels rounding errors but not clipping, so a tensor that goes into one is clipped
-    that much less readily. A clamp's range stays within its bounds, so that the Q does its work.
+    Only activations' 8-bit, per-tensor `MinMax` observers are replaced. An average cancels rounding
+    errors but not clipping, so its input is clipped that much less readily. A clamp's range stays
+    within its bounds, so that the Q does the clamping.
     """
 
     needs = ("observed",)
@@ -27,14 +27,14 @@ class ClipRanges(Pass):
 
     def run(self, graph: GraphModule) -> bool:
         changed = False
-        for node in (node for node in graph.graph.nodes if node.op == "call_module"):
-            observer = attribute(graph, node)
+        for node in observer_calls(graph):
+            observer = attribute(graph, node)  # A shared one may just have been replaced.
             if isinstance(observer, MinMax) and not observer.calls and _is_coarse(observer.spec):
                 old, observer, changed = observer, MSE(observer.spec), True
                 observer.watching, observer.calls_per_batch = old.watching, old.calls_per_batch
                 graph.set_submodule(str(node.target), observer)
             if isinstance(observer, MSE):
-                observer.limits = _limits(node.all_input_nodes[0]) or observer.limits
+                observer.limits = _limits(operand(node)) or observer.limits
                 for pool in (user for user in node.users if role_of(user) == "avg_pool"):
                     window = math.prod(example_shape(node)) / math.prod(example_shape(pool))
                     observer.caution = MSE.caution * max(window, 1)
@@ -42,10 +42,11 @@ class ClipRanges(Pass):
 
 
 def _limits(node: Node) -> tuple[float, float] | None:
-    bounds: Any = node.args[1:3]
-    numbers = len(bounds) == 2 and all(isinstance(bound, int | float) for bound in bounds)
-    return bounds if role_of(node) == "clamp" and numbers else None
+    match node.args[1:3]:
+        case (int() | float() as low, int() | float() as high) if role_of(node) == "clamp":
+            return low, high
+    return None
 
 
 def _is_coarse(spec: Spec) -> bool:
-    return spec.axis is None and spec.dtype.itemsize == 1
+    return spec.axis is None and spec.format.bits == 8

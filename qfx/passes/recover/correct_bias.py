@@ -2,45 +2,40 @@
 
 import dataclasses
 import functools
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from qfx.data.batches import Batches, Inputs
 from qfx.passes import distributed
-from qfx.passes.base import Pass
-from qfx.passes.recover.layers import Layer, has_zero_row, layers, rounded
-from qfx.passes.running import watch
+from qfx.passes.recover.layers import Layer, has_zero_row, layers
+from qfx.passes.running import DataPass, watch
 
 
-@dataclasses.dataclass(frozen=True)
-class CorrectBias(Pass):
-    """Shifts each bias by the mean error that rounding the layer's own weight and input causes.
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CorrectBias(DataPass):
+    """conv(x, w, b)  →  conv(x, w, b − e), where `e` is the mean error of quantizing `x` and `w`
 
     Errors from earlier layers are left alone: undoing those at each layer measures worse, and
-    diverges where activations are noisy. A shift shrinks by as much as it may be chance.
+    diverges where activations are noisy. `e` shrinks by as much as it may be chance. A layer stays
+    as it is if its weight or bias is computed, or if its input is padded with rows of zeros.
 
     Attributes:
+        batches, inputs, distributed: The calibration data, as for `qfx.quantize`.
         samples: About how many samples it runs.
     """
 
-    batches: Any = dataclasses.field(repr=False)
-    _: dataclasses.KW_ONLY
     samples: int = 16
-    inputs: Inputs | None = None
-    distributed: bool | None = None
 
     needs = ("observed", "calibrated")
 
     def run(self, graph: GraphModule) -> bool:
-        batches = Batches.of(self.batches, graph, self.inputs).first(self.samples, graph)
+        batches = self._data(graph).first(self.samples, graph)
         means = [Means(layer) for layer in layers(graph)]
         watch(graph, batches, [(one.layer.input, one.see) for one in means])
         sharded = distributed.is_sharded(self.distributed)
         for one in means:
-            one.correct(rounded(one.layer.weight, one.layer.grid), sharded)
+            one.correct(one.layer.grid.fake_quantize(one.layer.weight), sharded)
         return bool(means)
 
 
@@ -49,12 +44,12 @@ class Means:
 
     def __init__(self, layer: Layer) -> None:
         self.layer, self.padded = layer, False
-        self.exact, self.rounded = list[Tensor](), list[Tensor]()
+        self.exact, self.quantized = list[Tensor](), list[Tensor]()
 
     def see(self, x: Tensor) -> None:
         self.padded |= self.layer.weight.ndim == 2 and x.ndim > 2 and has_zero_row(x)
         self.exact.append(self._of(x.float()))
-        self.rounded.append(self._of(rounded(x, self.layer.input_grid)))
+        self.quantized.append(self._of(self.layer.input_grid.fake_quantize(x)))
 
     def _of(self, x: Tensor) -> Tensor:
         window = self.layer.window() if self.layer.weight.ndim > 2 else []
@@ -74,7 +69,7 @@ class Means:
             weight = weight.float().reshape(self.layer.groups, -1, weight[0].numel())
             return torch.einsum("ngk,gok->ngo", rows.unflatten(1, weight.shape[::2]), weight)
 
-        gaps = results(self.exact, self.layer.weight) - results(self.rounded, weight)
+        gaps = results(self.exact, self.layer.weight) - results(self.quantized, weight)
         gaps = gaps.flatten(1).double()
         moments = torch.stack([(gaps**power).sum(0) for power in range(3)])
         count, total, squares = distributed.summed(moments, sharded)

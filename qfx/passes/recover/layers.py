@@ -2,12 +2,11 @@
 
 import dataclasses
 import functools
-from typing import Any
 
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from qfx.ir.edit import add_constant, attribute, constant_of
+from qfx.ir.edit import add_constant, attribute, constant_of, literal, operand, owner_of
 from qfx.ir.grid import Grid
 from qfx.ir.origin import name_of
 from qfx.ir.roles import role_of
@@ -25,38 +24,41 @@ class Layer:
     input_grid: Grid
 
     @property
-    def input(self) -> Any:
-        return self.node.args[0]
+    def input(self) -> Node:
+        return operand(self.node)
 
     @property
     def weight(self) -> Tensor:
-        return observed_constant(self.node.args[1])
+        weight = observed_constant(operand(self.node, 1))
+        assert weight is not None
+        return weight
 
     @property
-    def groups(self) -> Any:
-        return self.node.args[6] if role_of(self.node) == "conv" else 1
+    def groups(self) -> int:
+        return literal(self.node, 6) if role_of(self.node) == "conv" else 1
 
     def window(self) -> list[tuple[int, ...]]:
         """A conv's kernel size, stride, padding and dilation on each axis."""
-        options: Any = self.node.args[3:6]
+        options = [literal(self.node, position) for position in (3, 4, 5)]
         sizes = enumerate(self.weight.shape[2:])
         return [(size, *(option[i % len(option)] for option in options)) for i, size in sizes]
 
     def set_weight(self, weight: Tensor) -> None:
-        observed: Any = self.node.args[1]
+        observed = operand(self.node, 1)
         observed.update_arg(0, add_constant(observed, f"{name_of(self.node)}.rounded", weight))
 
     def shift_bias(self, shift: Tensor) -> None:
-        old: Any = self.node.args[2]
-        bias = shift.to(self.weight.dtype) + (0 if old is None else observed_constant(old))
+        old = literal(self.node, 2)
+        before = old and observed_constant(old)
+        bias = shift.to(self.weight.dtype) + (0 if before is None else before)
         reader, position = (old, 0) if old and old.op == "call_module" else (self.node, 2)
         reader.update_arg(position, add_constant(reader, f"{name_of(self.node)}.bias", bias))
 
 
-def observed_constant(node: Any) -> Any:
+def observed_constant(node: Node) -> Tensor | None:
     """The tensor that a node reads, perhaps through an observer. None if it varies."""
-    module = attribute(node.graph.owning_module, node) if node.op == "call_module" else None
-    return constant_of(node.args[0] if isinstance(module, Observer) else node)
+    observed = node.op == "call_module" and isinstance(attribute(owner_of(node), node), Observer)
+    return constant_of(node.args[0] if observed else node)
 
 
 def layers(graph: GraphModule) -> list[Layer]:
@@ -74,15 +76,6 @@ def layers(graph: GraphModule) -> list[Layer]:
     return found
 
 
-def rounded(x: Tensor, grid: Grid) -> Tensor:
-    """DQ(Q(x)) in float32, without making the integers."""
-    shape = [-1 if axis == grid.axis else 1 for axis in range(x.ndim)]
-    scale, zero_point = (t.to(x.device).reshape(shape) for t in (grid.scale, grid.zero_point))
-    bounds: Any = grid.qmin - zero_point, grid.qmax - zero_point
-    bounds = bounds if grid.axis is not None else tuple(map(int, bounds))
-    return (x.float() * (1 / scale)).round_().clamp_(*bounds).mul_(scale)
-
-
 def has_zero_row(x: Tensor) -> bool:
-    """Such rows are padding. Rounding keeps them exact, and a model may normalize their results."""
+    """Such rows are padding. They quantize exactly, and a model may normalize their results."""
     return not bool((x.amax(-1).clamp(min=0) - x.amin(-1).clamp(max=0)).all())

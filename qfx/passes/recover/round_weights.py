@@ -2,20 +2,19 @@
 
 import dataclasses
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.fx import GraphModule
 from torch.nn import functional
 
-from qfx.data.batches import Batches, Inputs
+from qfx.ir.edit import operand
 from qfx.observers.paired import PAIR_LIMIT, Paired, has_pairs
 from qfx.passes import distributed
-from qfx.passes.base import Pass
 from qfx.passes.recover.correct_bias import Means
-from qfx.passes.recover.layers import Layer, layers, rounded
-from qfx.passes.running import watch
+from qfx.passes.recover.layers import Layer, layers
+from qfx.passes.running import DataPass, watch
 
 _BLOCK = 128
 _LEAST_ROWS, _ROWS_PER_INPUT = 8192, 4
@@ -24,28 +23,26 @@ _DAMPING = 0.01
 _PRIOR = 0.1
 
 
-@dataclasses.dataclass(frozen=True)
-class RoundWeights(Pass):
-    """Rounds each conv's and linear layer's weights so that its results change least.
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RoundWeights(DataPass):
+    """conv(x, w, b)  →  conv(x, w′, b′), with `w′` rounded so that the results change least
 
     Weights are rounded one input at a time, and those not yet rounded move to make up for each
     error, as far as their inputs are correlated with its input. Then the bias is corrected, as by
     `CorrectBias`. A weight that layers share, or that has over 16,384 inputs, gets only that.
+    A conv or linear layer whose weight or bias is computed stays as it is.
 
     Attributes:
+        batches, inputs, distributed: The calibration data, as for `qfx.quantize`.
         samples: About how many samples it runs, once for each GiB of correlations.
     """
 
-    batches: Any = dataclasses.field(repr=False)
-    _: dataclasses.KW_ONLY
     samples: int = 128
-    inputs: Inputs | None = None
-    distributed: bool | None = None
 
     needs = ("observed", "calibrated")
 
     def run(self, graph: GraphModule) -> bool:
-        batches = Batches.of(self.batches, graph, self.inputs).first(self.samples, graph)
+        batches = self._data(graph).first(self.samples, graph)
         count = len(list(batches))
         sharded, pending = distributed.is_sharded(self.distributed), layers(graph)
         changed = bool(pending)
@@ -56,12 +53,13 @@ class RoundWeights(Pass):
                 group.append(pending.pop())
             means = [Means(layer) for layer in group]
             products = {layer: _Products(layer, count) for layer in group if _entries(layer)}
-            watchers: list[Any] = [*means, *products.values()]
+            watchers: list[Means | _Products] = [*means, *products.values()]
             watch(graph, batches, [(x.layer.input, x.see) for x in watchers])
             del watchers  # Each layer's products can then be freed once they are used.
             for layer, own in zip(group, means, strict=True):
                 best = products.pop(layer).best_weight(sharded) if layer in products else None
-                own.correct(rounded(layer.weight, layer.grid) if best is None else best, sharded)
+                weight = layer.grid.fake_quantize(layer.weight) if best is None else best
+                own.correct(weight, sharded)
                 if best is not None:
                     layer.set_weight(best.to(layer.weight.dtype))
         return changed
@@ -69,8 +67,8 @@ class RoundWeights(Pass):
 
 def _entries(layer: Layer) -> int:
     """The size of a layer's correlations, or 0 if its weight is to be rounded plainly."""
-    entries, weight = layer.groups * layer.weight[0].numel() ** 2, layer.node.args[1]
-    return entries if entries <= _MOST_ENTRIES and len(weight.users) == 1 else 0  # type: ignore[union-attr]
+    entries, weight = layer.groups * layer.weight[0].numel() ** 2, operand(layer.node, 1)
+    return entries if entries <= _MOST_ENTRIES and len(weight.users) == 1 else 0
 
 
 class _Products:
@@ -96,14 +94,14 @@ class _Products:
         """Some of the inputs to single results, as (group, row, input)."""
         if self.layer.weight.ndim == 2:
             x = x.reshape(-1, x.shape[-1])
-            places = x.shape[:1]
+            places: Sequence[int] = x.shape[:1]
         else:
             window = self.layer.window()
             x = x if x.ndim == len(window) + 2 else x[None]
             x = functional.pad(x, [side for axis in reversed(window) for side in [axis[2]] * 2])
             for axis, (size, stride, _, dilation) in enumerate(window, 2):
                 x = x.unfold(axis, dilation * (size - 1) + 1, stride)[..., ::dilation]
-            x, places = x.movedim(1, -1), (len(x), *x.shape[2 : len(window) + 2])  # type: ignore[assignment]
+            x, places = x.movedim(1, -1), (len(x), *x.shape[2 : len(window) + 2])
         chosen = torch.randperm(math.prod(places), generator=self.random)[: self.quota]
         rows = x[torch.unravel_index(chosen.sort().values, places)].float()
         rows = rows.reshape(len(rows), -1, self.layer.groups, self.layer.weight.shape[1])
@@ -125,18 +123,16 @@ class _Products:
         feedback = factor.flip(1, 2)
         feedback /= feedback.diagonal(dim1=1, dim2=2).clone()[:, None]
 
-        scale, zero_point = (
-            part.to(sums.device).expand(len(original)).reshape(groups, -1)
-            for part in (grid.scale, grid.zero_point)
-        )
+        scale, zero_point = (part.to(sums.device) for part in grid.over(original.shape))
+        zero_point = zero_point.flatten().expand(len(original)).reshape(groups, -1)
         low, high = (grid.qmin - zero_point).float(), (grid.qmax - zero_point).float()
         paired, in_pairs = isinstance(self.layer.observer, Paired), has_pairs(original, grid.axis)
         if paired and not in_pairs:
             low, high = low.clamp(min=-PAIR_LIMIT / 2), high.clamp(max=PAIR_LIMIT / 2)
         weight = original.float().movedim(1, -1)
-        exact = weight.reshape(*scale.shape, -1) / scale[..., None]
+        exact = (weight / scale).reshape(*low.shape, -1)
         steps = _round(exact, feedback, low, high, paired and in_pairs)
-        return (steps * scale[..., None]).reshape(weight.shape).movedim(-1, 1).contiguous()
+        return (steps.reshape(weight.shape) * scale).movedim(-1, 1).contiguous()
 
 
 def _round(weight: Tensor, feedback: Tensor, low: Tensor, high: Tensor, in_pairs: bool) -> Tensor:

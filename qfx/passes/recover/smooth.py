@@ -3,26 +3,26 @@
 import collections
 import dataclasses
 import functools
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from qfx.data.batches import Batches, Inputs
 from qfx.ir.annotations import input_points, set_reason
-from qfx.ir.edit import add_call, add_constant, constant_of, value_of
+from qfx.ir.edit import add_call, add_constant, operand, value_of
 from qfx.ir.origin import name_of
 from qfx.ir.reasons import SMOOTHING
 from qfx.ir.roles import multiply_adds, role_of
 from qfx.ir.shapes import example_shape
 from qfx.ir.spec import Spec
 from qfx.passes import distributed
-from qfx.passes.base import Pass
 from qfx.passes.recover.layers import has_zero_row
-from qfx.passes.running import watch
+from qfx.passes.running import DataPass, watch
+from qfx.passes.weights import constant_parameters, set_parameters
 
 aten = torch.ops.aten
+Layers = dict[Node, tuple[Tensor, Tensor | None]]
+"""Linear layers that read one tensor, each with its weight and bias."""
 
 _STRENGTHS = (0.25, 0.4, 0.55, 0.7, 0.85, 1.0)
 _LEAST_GAIN = 1.25  # A layer's noise must fall by 1 dB, to be worth two more ops.
@@ -30,37 +30,36 @@ _LEAST_SHARE = 0.1  # Of the multiply-adds. Below that, the pass is not worth ru
 _DEVIATIONS = 4.0  # A channel may reach this far from its mean, even if these samples did not.
 
 
-@dataclasses.dataclass(frozen=True)
-class SmoothQuant(Pass):
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SmoothQuant(DataPass):
     """linear(x, w, b)    →    linear((x - c) / s, w × s, b + w c)
 
     `c` centres each channel, and `s` is its spread to some power. Each layer gets the power with
-    the least predicted noise from rounding both its input and its weights, or stays as it is.
+    the least predicted noise from quantizing its input and weights, or stays as it is.
     Layers that read one tensor share `c` and `s`. An input with rows of zeros is not centred.
+    Nothing is done if the annotated linear layers have under a tenth of the multiply-adds.
 
     Attributes:
+        batches, inputs, distributed: The calibration data, as for `qfx.quantize`.
         samples: About how many samples it looks at.
     """
 
-    batches: Any = dataclasses.field(repr=False)
-    _: dataclasses.KW_ONLY
     samples: int = 16
-    inputs: Inputs | None = None
-    distributed: bool | None = None
 
     needs = ("annotated",)
     precedes = ("observed",)
 
     def run(self, graph: GraphModule) -> bool:
-        readers = collections.defaultdict(list)
+        readers: dict[Node, Layers] = collections.defaultdict(dict)
         work = {n: multiply_adds(n, example_shape) for n in graph.graph.nodes}
         for node in graph.graph.nodes:
-            if _can_smooth(node):
-                readers[node.args[0]].append(node)
+            quantized = role_of(node) == "linear" and len(input_points(node)) == 2
+            if quantized and (both := constant_parameters(node)) and both[0].ndim == 2:
+                readers[operand(node)][node] = both
         if sum(work[n] for ns in readers.values() for n in ns) < _LEAST_SHARE * sum(work.values()):
             return False
-        seen: dict[Any, list[_Channels]] = {x: [] for x in readers}
-        batches = Batches.of(self.batches, graph, self.inputs).first(self.samples, graph)
+        seen: dict[Node, list[_Channels]] = {x: [] for x in readers}
+        batches = self._data(graph).first(self.samples, graph)
         watch(graph, batches, [(x, functools.partial(_Channels.note, seen[x])) for x in seen])
         sharded, changed = distributed.is_sharded(self.distributed), False
         for x, layers in readers.items():
@@ -70,14 +69,6 @@ class SmoothQuant(Pass):
                 _rewrite(x, layers, *found)
                 changed = True
         return changed
-
-
-def _can_smooth(node: Node) -> bool:
-    if role_of(node) != "linear" or len(input_points(node)) != 2:
-        return False
-    weight, bias = node.args[1:3]
-    known = constant_of(weight) is not None and (bias is None or constant_of(bias) is not None)
-    return known and value_of(weight).ndim == 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,15 +102,15 @@ class _Channels:
         )
 
 
-def _best_scales(channels: _Channels, layers: list[Node]) -> tuple[Tensor, Tensor] | None:
+def _best_scales(channels: _Channels, layers: Layers) -> tuple[Tensor, Tensor] | None:
     count, total, squares = channels.sums
     if count[0] < 64 or not channels.sums.isfinite().all():
         return None  # Too few rows to tell an outlier channel from chance.
     mean = (total / count).float()
     variance = (squares / count - (total / count) ** 2).clamp(min=0).float()
-    weight = torch.cat([constant_of(layer.args[1]).float().abs() for layer in layers])  # type: ignore[union-attr]
+    weight = torch.cat([own.float().abs() for own, _ in layers.values()])
     columns = weight.square().sum(0)
-    activation, weights = (spec for _, spec in input_points(layers[0]))
+    activation, weights = (spec for _, spec in input_points(next(iter(layers))))
 
     def noise(centre: Tensor, scale: Tensor) -> float:
         low, high = ((end - centre) / scale for end in (channels.lows[0], channels.highs[0]))
@@ -154,23 +145,15 @@ def _step(spec: Spec, low: Tensor, high: Tensor) -> Tensor:
     return width / (spec.qmax - spec.qmin)
 
 
-def _rewrite(x: Any, layers: list[Node], centre: Tensor, scale: Tensor) -> None:
-    first, dtype = layers[0], value_of(x).dtype
+def _rewrite(x: Node, layers: Layers, centre: Tensor, scale: Tensor) -> None:
+    first, dtype = next(iter(layers)), value_of(x).dtype
     factor = (1 / scale).to(dtype)
     shift = (-centre * factor).to(dtype)
-    for op, name, operand in (
-        (aten.mul.Tensor, "factor", factor),
-        (aten.add.Tensor, "shift", shift),
-    ):
-        x = add_call(first, op, x, add_constant(first, f"{name_of(first)}.input_{name}", operand))
+    for op, name, tensor in (aten.mul.Tensor, "factor", factor), (aten.add.Tensor, "shift", shift):
+        x = add_call(first, op, x, add_constant(first, f"{name_of(first)}.input_{name}", tensor))
         set_reason(x, SMOOTHING)
-    for layer in layers:
-        weight, bias = map(constant_of, layer.args[1:3])
-        assert weight is not None
+    for layer, (weight, bias) in layers.items():
         weight = weight.float() / factor.float()
         bias = (0 if bias is None else bias.float()) - weight @ shift.float()
-        constants = [
-            add_constant(layer, f"{name_of(layer)}.smoothed_{name}", tensor.to(dtype))
-            for name, tensor in (("weight", weight), ("bias", bias))
-        ]
-        layer.args = (x, *constants)
+        layer.update_arg(0, x)
+        set_parameters(layer, f"{name_of(layer)}.smoothed", weight.to(dtype), bias.to(dtype))

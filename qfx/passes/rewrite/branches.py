@@ -2,7 +2,6 @@
 
 import functools
 import operator
-from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
@@ -16,6 +15,7 @@ from qfx.ir.edit import (
     attribute,
     is_float,
     is_pure,
+    literal,
     nodes_in,
     op_of,
     replace,
@@ -56,9 +56,10 @@ def inline_branches(graph: GraphModule) -> None:
         gates = [taken, add_call(node, aten.logical_not.default, taken)]
         if node in within:
             gates = [add_call(node, aten.logical_and.default, within[node], p) for p in gates]
-        results = [_inline(node, node.args[i], p, within) for i, p in enumerate(gates, 1)]
+        bodies = [attribute(graph, literal(node, position)) for position in (1, 2)]
+        results = [_inline(node, body, p, within) for body, p in zip(bodies, gates, strict=True)]
         for user in list(node.users):
-            index: Any = user.args[1]
+            index = user.args[1]
             replace(user, add_call(node, aten.where.self, taken, *(r[index] for r in results)))
         graph.graph.erase_node(node)
         shapes.complete(graph)
@@ -76,20 +77,16 @@ def _obstacle(cond: Node) -> str | None:
     for body in bodies:
         local = remove_local_mutation(body.graph)
         for node in body.graph.nodes:
-            if node.target is _COND and (reason := _obstacle(node)):
-                return reason
-            if (
-                node.op == "call_function"
-                and node.target is not _COND
-                and not (local and _is_safe(node))
-            ):
+            if node.target is _COND:
+                if reason := _obstacle(node):
+                    return reason
+            elif node.op == "call_function" and not (local and _is_safe(node)):
                 return f"{op_name(node)} in a branch might fail on data that takes the other one"
     return None
 
 
 def _is_safe(node: Node) -> bool:
-    op: Any = node.target
-    if op_of(node) is None:
+    if not isinstance(op := node.target, torch._ops.OpOverload):
         return op in (operator.getitem, operator.mul, operator.add, operator.sub)
     if op_of(node) in (aten.div, aten.floor_divide, aten.remainder, aten.fmod):
         return is_float(node)
@@ -97,11 +94,9 @@ def _is_safe(node: Node) -> bool:
     return op._opname in _SAFE.split() or bool(known and is_pure(node))
 
 
-def _inline(cond: Node, branch: Any, taken: Node, within: dict[Node, Node]) -> list[Node]:
-    module = attribute(cond.graph.owning_module, branch)  # type: ignore[arg-type]
+def _inline(cond: Node, module: GraphModule, taken: Node, within: dict[Node, Node]) -> list[Node]:
     body = module.graph
-    operands: Any = cond.args[3]
-    copies = dict(zip(body.find_nodes(op="placeholder"), operands, strict=True))
+    copies = dict(zip(body.find_nodes(op="placeholder"), literal(cond, 3), strict=True))
     varying = {x for x, outer in copies.items() if outer.op != "get_attr"}
 
     @functools.cache
@@ -109,13 +104,10 @@ def _inline(cond: Node, branch: Any, taken: Node, within: dict[Node, Node]) -> l
         return add_call(cond, aten.where.ScalarOther, taken, copies[x], 0.0)
 
     def operand(user: Node, x: Node) -> Node:
-        # Any op with a role may get an observer. Between two such, the values are tame already.
-        is_layer = role_of(user) in (*WEIGHTED, "matmul") or (
-            not role_of(user)
-            and user.target is not _COND
-            and multiply_adds(user, shapes.example_shape)
-        )
-        exposed = is_layer or (role_of(user) and not role_of(x))
+        # Any op with a role may get an observer. Between two such, the values are zeroed already.
+        role, is_cond = role_of(user), user.target is _COND
+        other_layer = not role and not is_cond and multiply_adds(user, shapes.example_shape)
+        exposed = role in (*WEIGHTED, "matmul") or other_layer or (role and not role_of(x))
         return gated(x) if exposed and x in varying and is_float(x) else copies[x]
 
     for node in body.nodes:

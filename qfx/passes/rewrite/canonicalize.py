@@ -1,37 +1,26 @@
-"""One spelling for each operation, so that no later pass or converter needs to know the others."""
+"""One form for each operation, so that no later pass or converter needs to know the others."""
 
 import dataclasses
 import operator
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
-from torch.fx.node import map_arg
 
 from qfx.errors import Error
-from qfx.ir import qdq
 from qfx.ir.annotations import annotation_of
-from qfx.ir.edit import (
-    add_call,
-    add_constant,
-    arguments,
-    constant_of,
-    is_pure,
-    nodes_in,
-    replace,
-    schema_of,
-    value_of,
-)
+from qfx.ir.edit import add_call, arguments, nodes_in, replace, schema_of, value_of
 from qfx.ir.mutation import remove_local_mutation
-from qfx.ir.origin import name_of
 from qfx.ir.state import State
+from qfx.ir.types import Op
 from qfx.passes.base import Pass
 from qfx.passes.rewrite.branches import inline_branches
+from qfx.passes.rewrite.constants import fold_constant
 from qfx.passes.rewrite.einsum import bilinear_to_linear, einsum_to_matmul, tensordot_to_matmul
 from qfx.passes.rewrite.recurrent import UNROLLINGS
 
 aten = torch.ops.aten
+Rewrite = Callable[[Node], None]
 _CONV = {n: getattr(aten, f"conv{n}d") for n in (1, 2, 3)}
 _CONV_TRANSPOSE = {
     1: aten.conv_transpose1d.default,
@@ -60,6 +49,9 @@ class Canonicalize(Pass):
     relu6(x)                      →  hardtanh(x, 0, 6)
     view(x, shape)                →  reshape(x, shape), which holds for any memory layout
     an op on constants            →  its result, such as a parametrized weight
+
+    An annotated node is rewritten only if the node and its operands' positions can stay. An op on
+    constants stays if its result is larger than they are, and has over 4,096 elements.
     """
 
     precedes = ("observed",)
@@ -75,16 +67,12 @@ class Canonicalize(Pass):
         inline_branches(graph)
         # Backwards, because a rewrite reads its operands' shapes, and new nodes have none yet.
         for node in list(reversed(graph.graph.nodes)):
-            if schema_of(node) is None:
-                continue
             if rewrite := (_RENAMINGS if annotation_of(node) else _REWRITES).get(node.target):
-                rewrite(
-                    node, **{f"{k}_" if k == "self" else k: v for k, v in arguments(node).items()}
-                )
+                rewrite(node)
         for node in list(graph.graph.nodes):
             if schema_of(node) is not None:
                 _pass_by_position(node)
-            _fold_constant(node)
+            fold_constant(node)
         State(graph).canonical = True
         return str(graph.graph) != before
 
@@ -101,37 +89,15 @@ def _pass_by_position(node: Node) -> None:
     node.kwargs = {name: value for name, value in node.kwargs.items() if name not in names}
 
 
-def _fold_constant(node: Node) -> None:
-    constants = {x: constant_of(x) for x in node.all_input_nodes}
-    if not is_pure(node) or any(tensor is None for tensor in constants.values()):
-        return
-    if not constants or qdq.is_qdq(node) or any(map(annotation_of, [node, *constants])):
-        return
-    with torch.no_grad():
-        result = node.target(
-            *map_arg(node.args, constants.get), **map_arg(node.kwargs, constants.get)
-        )  # type: ignore[operator]
-    picks = {u: u.args[1] for u in node.users if u.target is operator.getitem}
-    parts = {user: result[i] for user, i in picks.items()} if picks else {node: result}
-    size = sum(tensor.numel() for tensor in constants.values() if tensor is not None)
-    if not all(
-        isinstance(x, torch.Tensor) and x.numel() <= max(size, 4096) for x in parts.values()
-    ):
-        return  # An expanded constant would only make the model larger.
-    for old, tensor in parts.items():
-        if not any(user.op == "output" for user in old.users):
-            copy = tensor.clone(memory_format=torch.contiguous_format)
-            old.replace_all_uses_with(add_constant(node, f"{name_of(node)}.folded", copy))
-
-
-def _rename(op: Any, *extra: Any) -> Callable[..., None]:
-    def rewrite(node: Node, **given: Any) -> None:
-        node.target, node.args, node.kwargs = op, (*given.values(), *extra), {}
+def _rename(op: Op, *extra: float) -> Rewrite:
+    def rewrite(node: Node) -> None:
+        node.target, node.args, node.kwargs = op, (*arguments(node).values(), *extra), {}
 
     return rewrite
 
 
-def _named_padding(node: Node, **given: Any) -> None:
+def _named_padding(node: Node) -> None:
+    given = arguments(node)
     kernel = value_of(given["weight"]).shape[2:]
     dilation = list(given["dilation"]) * (len(kernel) // len(given["dilation"]))
     same = given["padding"] == "same"
@@ -140,10 +106,11 @@ def _named_padding(node: Node, **given: Any) -> None:
         extra = [amount for total in reversed(totals) for amount in (0, total % 2)]
         given["input"] = add_call(node, aten.pad.default, given["input"], extra)
     given["padding"] = [total // 2 for total in totals]
-    _rename(_CONV[len(kernel)].default)(node, **given)
+    node.target, node.args, node.kwargs = _CONV[len(kernel)].default, tuple(given.values()), {}
 
 
-def _convolution(node: Node, **given: Any) -> None:
+def _convolution(node: Node) -> None:
+    given = arguments(node)
     rank = len(given["stride"])
     common = [given[name] for name in ("input", "weight", "bias", "stride", "padding")]
     if given["transposed"]:
@@ -154,39 +121,40 @@ def _convolution(node: Node, **given: Any) -> None:
     node.kwargs = {}
 
 
-def _addmm(node: Node, self_: Node, mat1: Node, mat2: Node, beta: Any, alpha: Any) -> None:
-    if beta == alpha == 1 and tuple(value_of(self_).shape) == tuple(value_of(mat2).shape[1:]):
-        weight = add_call(node, aten.t.default, mat2)
-        node.target, node.args, node.kwargs = aten.linear.default, (mat1, weight, self_), {}
+def _addmm(node: Node) -> None:
+    addend, a, b, beta, alpha = arguments(node).values()
+    if beta == alpha == 1 and tuple(value_of(addend).shape) == tuple(value_of(b).shape[1:]):
+        weight = add_call(node, aten.t.default, b)
+        node.target, node.args, node.kwargs = aten.linear.default, (a, weight, addend), {}
     else:
-        _product_and_sum(node, self_, mat1, mat2, beta, alpha)
+        _product_and_sum(node)
 
 
-def _product_and_sum(node: Node, addend: Node, a: Node, b: Node, beta: Any, alpha: Any) -> None:
-    def times(x: Node, factor: Any) -> Node:
+def _product_and_sum(node: Node) -> None:
+    def times(x: Node, factor: float) -> Node:
         return x if factor == 1 else add_call(node, aten.mul.Tensor, x, factor)
 
+    addend, a, b, beta, alpha = arguments(node).values()
     result = times(add_call(node, aten.matmul.default, a, b), alpha)
     replace(node, add_call(node, aten.add.Tensor, result, times(addend, beta)) if beta else result)
 
 
-def _native_batch_norm(node: Node, **given: Any) -> None:
+def _native_batch_norm(node: Node) -> None:
     if all(user.target is operator.getitem and user.args[1] == 0 for user in node.users):
-        *tensors, momentum, eps = given.values()
+        *tensors, momentum, eps = arguments(node).values()
         whole = add_call(node, aten.batch_norm.default, *tensors, False, momentum, eps, False)
         for user in list(node.users):
             replace(user, whole)
 
 
-def _drop(node: Node, **given: Any) -> None:
-    operands = nodes_in(node.args)
+def _drop(node: Node) -> None:
     if node.users:
-        node.replace_all_uses_with(operands[0])
+        node.replace_all_uses_with(nodes_in(node.args)[0])
     node.graph.erase_node(node)
 
 
 # These keep the node and the positions of its operands, so an annotation still holds.
-_RENAMINGS: dict[Any, Callable[..., None]] = {
+_RENAMINGS: dict[Op, Rewrite] = {
     aten.view.default: _rename(aten.reshape.default),
     aten._unsafe_view.default: _rename(aten.reshape.default),
     aten.relu6.default: _rename(aten.hardtanh.default, 0.0, 6.0),
@@ -196,15 +164,13 @@ _RENAMINGS: dict[Any, Callable[..., None]] = {
     aten.convolution.default: _convolution,
     **{conv.padding: _named_padding for conv in _CONV.values()},
 }
-_REWRITES: dict[Any, Callable[..., None]] = {
+_REWRITES: dict[Op, Rewrite] = {
     **_RENAMINGS,
     aten.addmm.default: _addmm,
-    aten.baddbmm.default: lambda node, **given: _product_and_sum(node, *given.values()),
+    aten.baddbmm.default: _product_and_sum,
     aten.einsum.default: einsum_to_matmul,
-    aten.tensordot.default: lambda node, **given: tensordot_to_matmul(node, *given.values()),
-    aten.inner.default: lambda node, self_, other: tensordot_to_matmul(
-        node, self_, other, [-1], [-1]
-    ),
+    aten.tensordot.default: tensordot_to_matmul,
+    aten.inner.default: tensordot_to_matmul,
     aten.bilinear.default: bilinear_to_linear,
     **UNROLLINGS,
     aten._native_batch_norm_legit_no_training.default: _native_batch_norm,

@@ -2,21 +2,25 @@
 
 import functools
 import string
-from typing import Any
 
 import torch
 from torch.fx import Node
 
-from qfx.ir.edit import add_call, constant_of, replace, size_at, value_of
+from qfx.ir.edit import add_call, arguments, constant_of, replace, size_at, value_of
 
 aten = torch.ops.aten
 
 
-def einsum_to_matmul(node: Node, equation: str, tensors: list[Node], path: Any) -> None:
+def einsum_to_matmul(node: Node) -> None:
     """einsum("bhid,bhjd->bhij", q, k)  →  matmul(q, permute(k, …))
 
     Traces, and sums over an axis of one operand alone, stay as they are.
     """
+    equation, tensors, _ = arguments(node).values()
+    _contract(node, equation, tensors)
+
+
+def _contract(node: Node, equation: str, tensors: list[Node]) -> None:
     *terms, result = _labels(equation, [value_of(x).ndim for x in tensors])
     if len(terms) != 2 or any(len(set(term)) != len(term) for term in terms):
         return
@@ -26,7 +30,7 @@ def einsum_to_matmul(node: Node, equation: str, tensors: list[Node], path: Any) 
     inner = [label for label in left if label not in result]
     if not inner or set(inner) != set(right) - set(result):
         return
-    if any(str(_size(a, left, label)) != str(_size(b, right, label)) for label in inner):
+    if any(_size(a, left, label) != _size(b, right, label) for label in inner):
         return  # One side broadcasts.
     batch = [label for label in result if label in left and label in right]
     rows = [label for label in result if label not in right]
@@ -49,7 +53,9 @@ def einsum_to_matmul(node: Node, equation: str, tensors: list[Node], path: Any) 
     replace(node, _arranged(call, product, [*batch, *rows, *columns], [[x] for x in result]))
 
 
-def tensordot_to_matmul(node: Node, a: Node, b: Node, left: list[int], right: list[int]) -> None:
+def tensordot_to_matmul(node: Node) -> None:
+    a, b, *axes = arguments(node).values()
+    left, right = axes or ([-1], [-1])  # `inner` sums over the last axes.
     ranks = value_of(a).ndim, value_of(b).ndim
     if not all(ranks) or sum(ranks) > len(string.ascii_letters):
         return
@@ -57,12 +63,12 @@ def tensordot_to_matmul(node: Node, a: Node, b: Node, left: list[int], right: li
     for i, j in zip(left, right, strict=True):
         second[j] = first[i]
     result = [label for label in first + second if (label in first) != (label in second)]
-    equation = f"{''.join(first)},{''.join(second)}->{''.join(result)}"
-    einsum_to_matmul(node, equation, [a, b], None)
+    _contract(node, f"{''.join(first)},{''.join(second)}->{''.join(result)}", [a, b])
 
 
-def bilinear_to_linear(node: Node, input1: Node, input2: Node, weight: Node, bias: Any) -> None:
+def bilinear_to_linear(node: Node) -> None:
     """The weight is (out, first, second). The first input makes a matrix for the second."""
+    input1, input2, weight, bias = arguments(node).values()
     call = functools.partial(add_call, node)
     rows = call(aten.flatten.using_ints, call(aten.transpose.int, weight, 1, 2), 0, 1)
     sizes = [size_at(node, weight, axis) for axis in (0, 2)]
@@ -72,8 +78,9 @@ def bilinear_to_linear(node: Node, input1: Node, input2: Node, weight: Node, bia
     replace(node, result if bias is None else call(aten.add.Tensor, result, bias))
 
 
-def _size(x: Node, term: list[str], label: str) -> Any:
-    return value_of(x).shape[term.index(label)]
+def _size(x: Node, term: list[str], label: str) -> str:
+    """As text, since comparing symbolic sizes would add a guard."""
+    return str(value_of(x).shape[term.index(label)])
 
 
 def _labels(equation: str, ranks: list[int]) -> list[list[str]]:
@@ -89,7 +96,9 @@ def _labels(equation: str, ranks: list[int]) -> list[list[str]]:
     ]
 
 
-def _arranged(call: Any, x: Node, term: list[str], groups: list[list[str]]) -> Node:
+def _arranged(
+    call: functools.partial[Node], x: Node, term: list[str], groups: list[list[str]]
+) -> Node:
     """One axis for each group of labels."""
     order = [term.index(label) for group in groups for label in group]
     if order != sorted(order):

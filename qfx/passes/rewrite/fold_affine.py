@@ -1,20 +1,20 @@
 """Folding a constant scale and shift, such as a frozen batch norm's, into the layer before them."""
 
 import dataclasses
-from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
 from qfx.ir.annotations import annotation_of
-from qfx.ir.edit import add_constant, constant_of, replace, value_of
+from qfx.ir.edit import constant_of, replace, value_of
 from qfx.ir.roles import role_of
 from qfx.passes.base import Pass
 from qfx.passes.rewrite.fold_batch_norm import FoldBatchNorm
+from qfx.passes.weights import constant_parameters, folded_prefix, set_parameters
 
 aten = torch.ops.aten
-_SHIFTS: dict[Any, int] = {aten.add.Tensor: 1, aten.sub.Tensor: -1}
-_SCALES: dict[Any, int] = {aten.mul.Tensor: 1, aten.div.Tensor: -1}
+_SHIFTS: dict[object, int] = {aten.add.Tensor: 1, aten.sub.Tensor: -1}
+_SCALES: dict[object, int] = {aten.mul.Tensor: 1, aten.div.Tensor: -1}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,7 +22,8 @@ class FoldAffine(Pass):
     """conv(x, w, b) × s + t  →  conv(x, w × s, b × s + t), and the same for a linear layer.
 
     `s` and `t` are constant tensors with one value for each channel. Detectors write their batch
-    norms so.
+    norms so. An op stays when something else reads the layer's result, when it is annotated, or
+    when its constant is not finite or would divide by zero.
     """
 
     needs = ("canonical",)
@@ -38,9 +39,9 @@ class FoldAffine(Pass):
 
 
 def _fold_all(layer: Node) -> bool:
-    weight, bias = map(constant_of, layer.args[1:3])
-    if weight is None or weight.ndim < 2 or (bias is None) != (layer.args[2] is None):
+    if not (parameters := constant_parameters(layer)) or parameters[0].ndim < 2:
         return False
+    weight, bias = parameters
     bias, folded = weight.new_zeros(len(weight)) if bias is None else bias, False
     while (values := _per_channel_operand(layer, weight)) is not None:
         [user] = layer.users
@@ -51,11 +52,8 @@ def _fold_all(layer: Node) -> bool:
             bias = bias + values * _SHIFTS[user.target]
         replace(user, layer)
         folded = True
-    source: Any = layer.args[1]
-    owner = str(source.target).rpartition(".")[0]
-    for position, name, tensor in [(1, "weight", weight), (2, "bias", bias)] * folded:
-        constant = add_constant(layer, f"{owner}.folded_{name}".lstrip("."), tensor)
-        layer.update_arg(position, constant)
+    if folded:
+        set_parameters(layer, folded_prefix(layer), weight, bias)
     return folded
 
 

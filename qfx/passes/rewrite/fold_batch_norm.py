@@ -3,13 +3,15 @@
 import dataclasses
 
 import torch
+from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.nn.utils import fusion
 
 from qfx.ir.annotations import annotation_of
-from qfx.ir.edit import add_constant, arguments, constant_of, replace, value_of
+from qfx.ir.edit import arguments, constant_of, operand, replace, value_of
 from qfx.ir.roles import WEIGHTED, role_of
 from qfx.passes.base import Pass
+from qfx.passes.weights import constant_parameters, folded_prefix, set_parameters
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,28 +31,26 @@ class FoldBatchNorm(Pass):
         return sum(map(_fold, norms)) > 0
 
 
+def statistics_of(norm: Node) -> tuple[Tensor, Tensor, float, Tensor, Tensor] | None:
+    """A batch norm's mean, variance, eps, weight and bias, if they are all constant."""
+    given, names = arguments(norm), ("running_mean", "running_var", "weight", "bias")
+    mean, variance, gain, shift = (constant_of(given[name]) for name in names)
+    computed = any(given[name] is not None and constant_of(given[name]) is None for name in names)
+    if mean is None or variance is None or computed or given["training"]:
+        return None
+    gain = torch.ones_like(mean) if gain is None else gain
+    return mean, variance, given["eps"], gain, torch.zeros_like(mean) if shift is None else shift
+
+
 def _fold(norm: Node) -> bool:
-    given = arguments(norm)
-    layer = given["input"]
-    role = role_of(layer)
-    if role not in WEIGHTED or len(layer.users) > 1 or given["training"] or annotation_of(norm):
+    role = role_of(layer := operand(norm))
+    if role not in WEIGHTED or len(layer.users) > 1 or annotation_of(norm):
         return False
-    names = ("running_mean", "running_var", "weight", "bias")
-    operands = [*layer.args[1:3], *(given[name] for name in names)]
-    if any(x is not None and constant_of(x) is None for x in operands):
+    if not (parameters := constant_parameters(layer)) or not (statistics := statistics_of(norm)):
         return False
-    weight, bias, mean, variance, gain, shift = map(constant_of, operands)
-    assert weight is not None and mean is not None and variance is not None
+    weight, bias = parameters
     if value_of(layer).ndim != weight.ndim:  # Then axis 1 is not the layer's channels.
         return False
-    gain = torch.ones_like(mean) if gain is None else gain
-    statistics = (
-        mean,
-        variance,
-        given["eps"],
-        gain,
-        torch.zeros_like(mean) if shift is None else shift,
-    )
     if role == "linear":
         weight, bias = fusion.fuse_linear_bn_weights(weight, bias, *statistics)
     elif role == "conv":
@@ -59,14 +59,12 @@ def _fold(norm: Node) -> bool:
         groups = arguments(layer)["groups"]
         weight, bias = fusion.fuse_conv_bn_weights(_swap(weight, groups), bias, *statistics)
         weight = _swap(weight, groups)
-    owner = str(layer.args[1].target).rpartition(".")[0]
-    for position, name, tensor in ((1, "folded_weight", weight), (2, "folded_bias", bias)):
-        constant = add_constant(layer, f"{owner}.{name}".lstrip("."), tensor.detach().contiguous())
-        layer.update_arg(position, constant)
+    weight, bias = weight.detach().contiguous(), bias.detach().contiguous()
+    set_parameters(layer, folded_prefix(layer), weight, bias)
     replace(norm, layer)
     return True
 
 
-def _swap(weight: torch.Tensor, groups: int) -> torch.Tensor:
+def _swap(weight: Tensor, groups: int) -> Tensor:
     """Between a transposed conv's (in, out / groups, …) and a conv's (out, in / groups, …)."""
     return weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)

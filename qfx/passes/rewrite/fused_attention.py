@@ -1,34 +1,13 @@
-"""Keeping attention in the form that an engine runs as one float kernel."""
-
-import dataclasses
+"""Finding attention that is written out, which some engines run as one float kernel."""
 
 import torch
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, Node
 
 from qfx.ir.edit import constant_of, is_float, op_of, readers, value_of
 from qfx.ir.roles import WEIGHTED, role_of
-from qfx.passes.rewrite.hoist_slices import HoistSlices
 
 aten = torch.ops.aten
 _PLAIN = (aten.to, aten._to_copy, aten.type_as, aten.clone, aten.masked_fill, aten.where)
-
-
-@dataclasses.dataclass(frozen=True)
-class HoistSlicesToAttention(HoistSlices):
-    """Stops at attention. A sliced query needs kernels of its own for its projection and mask."""
-
-    def run(self, graph: GraphModule) -> bool:
-        fences = {}
-        for node in [node for node in graph.graph.nodes if role_of(node) == "attention"]:
-            with graph.graph.inserting_after(node):
-                fence = graph.graph.call_function(aten.alias.default)
-            node.replace_all_uses_with(fence)
-            fence.args, fence.meta["val"], fences[fence] = (node,), value_of(node), node
-        changed = super().run(graph)
-        for fence, node in fences.items():
-            fence.replace_all_uses_with(node)
-            graph.graph.erase_node(fence)
-        return changed
 
 
 def attention_products(graph: Graph) -> set[Node]:

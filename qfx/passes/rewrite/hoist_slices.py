@@ -3,14 +3,13 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
 from qfx.ir import shapes
 from qfx.ir.annotations import annotation_of
-from qfx.ir.edit import add_call, arguments, is_pure, readers, replace, value_of
+from qfx.ir.edit import add_call, arguments, is_pure, literal, operand, readers, replace, value_of
 from qfx.ir.roles import role_of
 from qfx.passes.base import Pass
 
@@ -20,9 +19,11 @@ _RESHAPES = (aten.reshape.default, aten.unflatten.int, aten.flatten.using_ints)
 
 Pick = tuple[int, int]
 """An axis, and the one index on it that is kept."""
+Moved = dict[Node, tuple[Pick, dict[int, int]]]
+"""The ops that a slice moves past, each with its `Pick` and the axis of each sliced argument."""
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class HoistSlices(Pass):
     """Moves a slice of one index up through the ops that treat each index on its own.
 
@@ -30,19 +31,27 @@ class HoistSlices(Pass):
     linear(norm(attention(q[:, :1], k, v) + x[:, :1]))[:, 0]
 
     A classifier that reads one token then runs most of its last block on that token alone. A slice
-    moves only if that takes it past a linear layer.
+    moves only if that takes it past a linear layer, and stops at a tensor that is also read whole.
+
+    Attributes:
+        through_attention: Whether a slice may move into attention's query. An engine that fuses
+            attention would then need separate kernels for the query's projection and the mask.
     """
+
+    through_attention: bool = True
 
     needs = ("canonical",)
     precedes = ("annotated",)
 
     def run(self, graph: GraphModule) -> bool:
-        moved: dict[Node, tuple[Pick, dict[int, int]]] = {}
+        moved: Moved = {}
         gains: set[Node] = set()
         for node in reversed(graph.graph.nodes):
+            if role_of(node) == "attention" and not self.through_attention:
+                continue
             picks = {_wanted(user, node, moved) for user in readers(node)}
             pick = picks.pop() if len(picks) == 1 else None
-            if pick is None or not is_pure(node) or _is_measured(node, pick[0]):
+            if pick is None or not is_pure(node) or _size_is_read(node, pick[0]):
                 continue
             if (axes := _operand_axes(node, pick[0])) is not None:
                 moved[node] = pick, axes
@@ -65,12 +74,12 @@ class HoistSlices(Pass):
         return bool(moved)
 
 
-def _is_measured(node: Node, axis: int) -> bool:
-    sizes: Any = (user.args[1] for user in node.users if user.target is aten.sym_size.int)
+def _size_is_read(node: Node, axis: int) -> bool:
+    sizes = (literal(user, 1) for user in node.users if user.target is aten.sym_size.int)
     return any(asked % value_of(node).ndim == axis for asked in sizes)
 
 
-def _wanted(user: Node, node: Node, moved: dict[Node, tuple[Pick, dict[int, int]]]) -> Pick | None:
+def _wanted(user: Node, node: Node, moved: Moved) -> Pick | None:
     """The one index of `node` that `user` reads, if it reads only one."""
     if user in moved:
         (_, index), axes = moved[user]
@@ -89,7 +98,7 @@ def _wanted(user: Node, node: Node, moved: dict[Node, tuple[Pick, dict[int, int]
     return (axis, index) if is_cut and (single or last) else None
 
 
-def _same(a: Any, b: Any) -> bool:
+def _same(a: int | torch.SymInt, b: int | torch.SymInt) -> bool:
     return torch.fx.experimental.symbolic_shapes.statically_known_true(a == b)
 
 
@@ -97,7 +106,7 @@ def _operand_axes(node: Node, axis: int) -> dict[int, int] | None:
     """For each argument to slice, its axis. None if the op mixes the indices of `axis`."""
     role, shape = role_of(node), getattr(value_of(node), "shape", ())
     from_end = axis - len(shape)
-    args: Any = node.args
+    args = [literal(node, position) for position in range(len(node.args))]
     if role in _ELEMENTWISE or node.target in (aten.contiguous.default, aten.clone.default):
         return _broadcast(node, range(len(args)), from_end)
     if role == "linear" and value_of(args[1]).ndim == 2:
@@ -117,12 +126,9 @@ def _operand_axes(node: Node, axis: int) -> dict[int, int] | None:
         before, inner = value_of(args[0]).shape, math.prod(shape[axis + 1 :])
         for i, size in enumerate(before):
             if _same(size, shape[axis]) and _same(math.prod(before[i + 1 :]), inner):
-                return {0: i} if node.target is not aten.unflatten.int or _keeps(node, i) else None
+                splits = node.target is aten.unflatten.int and args[1] % len(before) == i
+                return None if splits else {0: i}
     return None
-
-
-def _keeps(unflatten: Node, axis: int) -> bool:
-    return unflatten.args[1] % value_of(unflatten.args[0]).ndim != axis
 
 
 def _broadcast(node: Node, positions: Sequence[int], from_end: int) -> dict[int, int]:
@@ -135,16 +141,19 @@ def _broadcast(node: Node, positions: Sequence[int], from_end: int) -> dict[int,
 
 
 def _narrow(
-    node: Node, pick: Pick, axes: dict[int, int], moved: dict, slices: dict[tuple[Node, Pick], Node]
+    node: Node,
+    pick: Pick,
+    axes: dict[int, int],
+    moved: Moved,
+    slices: dict[tuple[Node, Pick], Node],
 ) -> None:
     axis, index = pick
     for position, own_axis in axes.items():
-        x: Any = node.args[position]
+        x = operand(node, position)
         if x not in moved:
             if (key := (x, (own_axis, index))) not in slices:
                 end = None if index == -1 else index + 1
                 slices[key] = add_call(node, aten.slice.Tensor, x, own_axis, index, end, 1)
             node.update_arg(position, slices[key])
     if node.target is aten.reshape.default:
-        sizes: Any = node.args[1]
-        node.update_arg(1, [1 if i == axis else size for i, size in enumerate(sizes)])
+        node.update_arg(1, [1 if i == axis else size for i, size in enumerate(literal(node, 1))])

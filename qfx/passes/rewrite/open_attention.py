@@ -1,9 +1,8 @@
-"""Writing attention out, so that its two matrix products can be quantized."""
+"""Decomposing attention, so that its two matrix products can be quantized."""
 
 import dataclasses
 import functools
 import math
-from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
@@ -23,34 +22,41 @@ class OpenAttention(Pass):
                                     e @ v / sum(e)
 
     Dividing last gives each row of `e` a peak of 1. Softmax's own results over a long sequence
-    are so small that most would round to zero.
+    are so small that most would round to zero. Attention stays whole if it has dropout, is
+    annotated, or has a head size that varies.
 
     Attributes:
         above: Attention stays whole, and so in float, unless it has more than this share of the
             graph's multiply-adds. Engines have quick float kernels for the whole op.
+        last_resort: Whether attention also stays whole if the graph has any other multiply-adds,
+            as suits an engine that fuses attention in float.
     """
 
     above: float = 0.045
+    last_resort: bool = False
 
     needs = ("canonical",)
     precedes = ("observed",)
 
     def run(self, graph: GraphModule) -> bool:
         work = {node: multiply_adds(node, example_shape) for node in graph.graph.nodes}
-        found = [node for node in work if role_of(node) == "attention" and _can_open(node)]
-        if sum(work[node] for node in found) <= self.above * sum(work.values()):
+        found = [node for node in work if role_of(node) == "attention" and _can_decompose(node)]
+        own, total = sum(work[node] for node in found), sum(work.values())
+        if own <= self.above * total or (self.last_resort and own < total):
             return False
         for node in reversed(found):  # New nodes have no shapes yet.
-            replace(node, _opened(node, **arguments(node)))
+            replace(node, _decomposed(node))
         return True
 
 
-def _can_open(node: Node) -> bool:
+def _can_decompose(node: Node) -> bool:
     fixed_heads = isinstance(value_of(node.args[0]).shape[-1], int)
     return is_pure(node) and fixed_heads and not annotation_of(node)
 
 
-def _opened(node: Node, query: Node, key: Node, value: Node, **given: Any) -> Node:
+def _decomposed(node: Node) -> Node:
+    given = arguments(node)
+    query, key, value = given["query"], given["key"], given["value"]
     call, example = functools.partial(add_call, node), value_of(query)
     scale = 1 / math.sqrt(example.shape[-1]) if given["scale"] is None else given["scale"]
     masks = [] if given["attn_mask"] is None else [given["attn_mask"]]

@@ -3,19 +3,20 @@
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch.fx import Node
 
-from qfx.ir.edit import add_call, replace, value_of
+from qfx.ir.edit import add_call, arguments, literal, replace, value_of
+from qfx.ir.types import Op
 
 aten = torch.ops.aten
 MOST_STEPS = 256
 """Over all layers and directions. Each step is a dozen nodes, so longer ones stay whole."""
 
-Call = Callable[..., Node]
+Call = functools.partial[Node]
 State = list[Node]
+Cell = Callable[[Call, Node, Node, State], State]
 
 
 def _gates(call: Call, x: Node, count: int) -> list[Node]:
@@ -42,12 +43,13 @@ def _gru(call: Call, x: Node, h: Node, state: State) -> State:
     return [call(aten.add.Tensor, new, kept)]
 
 
-def _plain(op: Any, call: Call, x: Node, h: Node, state: State) -> State:
+def _plain(op: Op, call: Call, x: Node, h: Node, state: State) -> State:
     return [call(op, call(aten.add.Tensor, x, h))]
 
 
-def _unroll(cell: Callable[..., State], node: Node, **given: Any) -> None:
+def _unroll(cell: Cell, node: Node) -> None:
     """One linear for a layer's input at all steps, then one for its state at each step."""
+    given = arguments(node)
     x, time, directions = given["input"], int(given["batch_first"]), 1 + given["bidirectional"]
     steps, runs = value_of(x).shape[time], given["num_layers"] * directions
     if not isinstance(steps, int) or steps * runs > MOST_STEPS or given["train"]:
@@ -70,26 +72,24 @@ def _unroll(cell: Callable[..., State], node: Node, **given: Any) -> None:
         halves.append(call(aten.stack.default, [outputs[step] for step in range(steps)], time))
         if len(halves) == directions:
             x, halves = call(aten.cat.default, halves, -1) if halves[1:] else halves[0], []
-    results = [
-        x,
-        *(call(aten.stack.default, list(parts), 0) for parts in zip(*finals, strict=True)),
-    ]
+    stacked = [call(aten.stack.default, list(parts), 0) for parts in zip(*finals, strict=True)]
     for user in list(node.users):
-        replace(user, results[user.args[1]])  # type: ignore[index]
+        replace(user, [x, *stacked][literal(user, 1)])
     node.graph.erase_node(node)
 
 
-def _step(cell: Callable[..., State], node: Node, **given: Any) -> None:
+def _step(cell: Cell, node: Node) -> None:
+    given = arguments(node)
     call, several = functools.partial(add_call, node), isinstance(given["hx"], list | tuple)
     state = list(given["hx"]) if several else [given["hx"]]
     x = call(aten.linear.default, given["input"], given["w_ih"], given["b_ih"])
     state = cell(call, x, call(aten.linear.default, state[0], given["w_hh"], given["b_hh"]), state)
     for user in list(node.users) if several else ():
-        replace(user, state[user.args[1]])  # type: ignore[index]
+        replace(user, state[literal(user, 1)])
     replace(node, state[0])
 
 
-_CELLS: dict[Any, Callable[..., State]] = {
+_CELLS: dict[Op, Cell] = {
     aten.lstm.input: _lstm,
     aten.gru.input: _gru,
     aten.rnn_tanh.input: functools.partial(_plain, aten.tanh.default),
