@@ -87,8 +87,8 @@ FAULTS = [
     (
         "Q and DQ lose their zero point",
         "converters/ops/quantization.py",
-        "_known(args[1]).long()",
-        "_known(args[1]).long() * 0",
+        "return Grid.from_arguments(x.rank,",
+        "return (lambda r, s, z, *rest: Grid.from_arguments(r, s, None, *rest))(x.rank,",
         "cpu_engines",
     ),
 ]

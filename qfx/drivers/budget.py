@@ -10,12 +10,11 @@ from collections.abc import Callable, Iterator, Sequence
 from torch import nn
 
 from qfx.capturing.model import evaluating
-from qfx.data.batches import Batches, Call
+from qfx.data.batches import Batches, Call, Data
 from qfx.errors import Error
 from qfx.ir.annotations import reason_of, set_reason
 from qfx.ir.module import Module
 from qfx.ir.reasons import Cause, Reason
-from qfx.ir.types import Anything
 from qfx.report.layers import layer_errors
 from qfx.report.noise import Noise, paired_outputs
 
@@ -38,7 +37,7 @@ class Budget:
     sqnr: float | None = None
     metric: Callable[[nn.Module], float] | None = None
     drop: float | None = None
-    data: Anything = dataclasses.field(default=None, repr=False)
+    data: Data | None = dataclasses.field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         given = [x is not None for x in (self.sqnr, self.metric, self.drop)]

@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from qfx.capturing import autocast
+from qfx.capturing.dynamic_axes import DynamicShapes
 from qfx.capturing.failure import CaptureError
 from qfx.capturing.model import evaluating
 from qfx.capturing.recording import Recording, recording
@@ -18,7 +19,6 @@ from qfx.ir.module import Module
 from qfx.ir.origin import classes_of, modules_of
 from qfx.ir.partial import Partial
 from qfx.ir.state import State
-from qfx.ir.types import Anything
 from qfx.passes.quantize.annotate import NothingToQuantize
 
 Quantize = Callable[[Module, Batches], Module]
@@ -26,7 +26,7 @@ Quantize = Callable[[Module, Batches], Module]
 
 @autocast.only({})
 def quantize_parts(
-    model: nn.Module, batches: Batches, dynamic_shapes: Anything, quantize: Quantize
+    model: nn.Module, batches: Batches, dynamic_shapes: DynamicShapes | None, quantize: Quantize
 ) -> Module | Partial:
     """The whole model's graph if there is one. If not, try its children, then theirs, and so on."""
     try:

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from qfx.data.batches import Batches, Inputs, blaming
+from qfx.data.batches import Batches, Data, Inputs, blaming
 from qfx.errors import Error
 from qfx.ir.edit import arguments, attribute, is_mutation, nodes_in, operand, value_of
 from qfx.ir.module import Module
 from qfx.ir.roles import WEIGHTED, role_of
 from qfx.ir.run import Step, run
-from qfx.ir.types import Anything, Function, Runtime
+from qfx.ir.types import Function, Runtime
 from qfx.observers.base import NotFinite
 from qfx.passes.base import Pass
 from qfx.passes.recover.layers import observed_constant
@@ -29,7 +29,7 @@ _IN_PLACE = {aten.relu.default: aten.relu_.default, aten.hardtanh.default: aten.
 class DataPass(Pass):
     """A pass that runs the graph on calibration data. Its options are those of `qfx.quantize`."""
 
-    batches: Anything = dataclasses.field(repr=False)
+    batches: Data = dataclasses.field(repr=False)
     _: dataclasses.KW_ONLY
     inputs: Inputs | None = None
     distributed: bool | None = None
