@@ -7,7 +7,7 @@ Export would wrap each block in a subgraph, where no pass sees its layers and no
 """
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TypeGuard
 
 import torch
@@ -118,11 +118,7 @@ class _DtypeSpy(TorchDispatchMode):
         self.seen: list[torch.dtype] = []
 
     def __torch_dispatch__(
-        self,
-        func: Function,
-        types: object,
-        args: Sequence[object] = (),
-        kwargs: Mapping[str, object] | None = None,
+        self, func: Function, types: object, args: Runtime = (), kwargs: Runtime = None
     ) -> object:
         result = func(*args, **(kwargs or {}))
         self.seen += [x.dtype for x in tree_leaves(result) if isinstance(x, torch.Tensor)]

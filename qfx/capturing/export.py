@@ -1,20 +1,30 @@
-"""One run of `torch.export`, and the signature of the graph that it gives."""
+"""Running `torch.export` once, and reading its result into a graph with a signature."""
 
 import contextlib
+import re
+from collections.abc import Sequence
 
 import torch
+from torch import nn
 from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
 
-from qfx.capturing import autocast, exported_program, tracing
+from qfx.capturing import autocast, tracing
 from qfx.capturing.dynamic_axes import Axes
 from qfx.capturing.eval_mode import evaluating
 from qfx.capturing.failure import LIBRARIES, CaptureError, explain, quiet, where
 from qfx.capturing.flat import Flat, LostWrite
 from qfx.data.calls import Parameters
 from qfx.errors import Error, summary
+from qfx.ir import conditions, shapes
+from qfx.ir.conditions import Condition
+from qfx.ir.edit import attribute, prune, results_of, store, value_of
 from qfx.ir.module import Module
 from qfx.ir.mutation import remove_local_mutation
-from qfx.ir.origin import classes_of
+from qfx.ir.origin import class_name, classes_of, modules_of
+from qfx.ir.roles import WEIGHTED, role_of
 from qfx.ir.signature import Input, Signature, SignatureCodeGen
 from qfx.ir.state import State
 
@@ -30,10 +40,10 @@ def export(flat: Flat, axes: Axes) -> Module:
     program = _trace(flat, tensors, axes)
     run = flat.runs()[-1]
     tracing.restore(program.graph)
-    graph = exported_program.to_module(program, flat.names)
+    graph = _to_module(program, flat.names)
     if any(run.autocasts):
         autocast.match_results(graph, flat.eagerly(flat.example()))
-    dynamic, assumed = exported_program.input_sizes(program, LIBRARIES)
+    dynamic, assumed = _input_sizes(program)
     inputs = tuple(
         Input(name, x.dtype, tuple(a if i in free else b for i, (a, b) in enumerate(sizes)), free)
         for name, x, traced, free in zip(flat.names, flat.example(), tensors, dynamic, strict=True)
@@ -80,3 +90,100 @@ def _trace(flat: Flat, tensors: list[torch.Tensor], axes: Axes) -> ExportedProgr
                 f"{summary(own)}\nCheck the data's shape and dtype, and that it has a batch axis."
             ) from own
         raise explain(error, flat.model) from error
+
+
+def _to_module(program: ExportedProgram, names: Sequence[str]) -> Module:
+    """A module with its own copies of the weights, from the export of a wrapper's `model`."""
+    module = Module(nn.Module(), Graph())
+    graph, copies, by_name = module.graph, dict[Node, Node](), dict[str | None, Node]()
+    state = {**program.state_dict, **program.constants}
+    specs = {spec.arg.name: spec for spec in program.graph_signature.input_specs}
+    placeholders = program.graph.find_nodes(op="placeholder")
+    own = [node for node in placeholders if specs[node.name].kind == InputKind.USER_INPUT]
+    for node, name in zip(own, names, strict=True):
+        name = re.sub(r"\W", "_", name, flags=re.ASCII)
+        copy = graph.placeholder("self_" if name == "self" else name)
+        copy.target = copy.name
+        copies[node] = by_name[node.name] = copy
+        copy.meta["val"] = value_of(node)
+    written = {spec.target for spec in program.graph_signature.output_specs}
+    for node in program.graph.nodes:
+        if node.op == "call_function":
+            copies[node] = copy = graph.node_copy(node, copies.__getitem__)
+            copy.meta = {k: v for k, v in node.meta.items() if k in ("val", "stack_trace")}
+            copy.meta["nn_module_stack"] = _module_stack(copy, node)
+        elif node.op == "get_attr":
+            body = attribute(program.graph_module, node)
+            copies[node] = graph.get_attr(store(module, str(node.target), body))
+        elif node.op == "placeholder" and node not in copies:
+            target = specs[node.name].target
+            if node.users or target in written:
+                tensor = state.get(target or "")
+                if not isinstance(tensor, torch.Tensor):
+                    raise Error(f"The model holds {target!r}, which is no tensor. Replace it.")
+                tensor = tensor.detach().clone()
+                name = store(module, _unwrapped(target), tensor, buffer=target in written)
+                copies[node] = by_name[target] = graph.create_node("get_attr", name)
+                copies[node].meta["val"] = value_of(node)
+    outputs = []
+    results = map_arg(results_of(program.graph_module), copies.__getitem__)
+    for spec, result in zip(program.graph_signature.output_specs, results, strict=True):
+        if spec.kind == OutputKind.USER_OUTPUT:
+            outputs.append(result)
+        elif spec.target in by_name:
+            graph.call_function(torch.ops.aten.copy_.default, (by_name[spec.target], result))
+    graph.output(outputs)
+    shapes.complete(module)
+    prune(module)
+    return module
+
+
+def _unwrapped(path: str | None) -> str:
+    return "" if path in (None, "model") else str(path).removeprefix("model.")
+
+
+def _module_stack(copy: Node, node: Node) -> dict[str, tuple[str, str]]:
+    if (found := node.meta.get("custom", {}).get(tracing.ORIGIN)) is None:
+        found = [(_unwrapped(path.split("@")[0]), cls) for path, cls in modules_of(node)[1:]]
+    stack = {path.split("@")[0]: str(cls) for path, cls in found}
+    # A layer that is used through its weight, like attention's `out_proj`, keeps its name.
+    weight = copy.args[1] if role_of(copy) in WEIGHTED else None
+    if isinstance(weight, Node) and weight.op == "get_attr":
+        owner, innermost = str(weight.target).rpartition(".")[0], next(reversed(stack), "")
+        if owner != innermost and owner.startswith(f"{innermost}." if innermost else ""):
+            stack[owner] = class_name(nn.Module)
+    return {path: (path, cls) for path, cls in stack.items()}
+
+
+def _input_sizes(program: ExportedProgram) -> tuple[list[tuple[int, ...]], tuple[Condition, ...]]:
+    """Each input's dynamic axes, and what the model's code assumed of their sizes.
+
+    What PyTorch assumed is left out: its shape rules branch on sizes, to choose strides
+    and kernels, in ways that do not change any result.
+    """
+    own = program.graph_signature.user_inputs
+    values = [value_of(n) for n in program.graph.find_nodes(op="placeholder") if n.name in own]
+    sizes = {
+        (i, axis): size.node
+        for i, value in enumerate(values)
+        for axis, size in enumerate(value.shape)
+        if isinstance(size, torch.SymInt) and not size.node.expr.is_Number
+    }
+    symbols = {size.expr: at for at, size in reversed(sizes.items()) if size.expr.is_Symbol}
+    env = next((size.shape_env for size in sizes.values()), None)
+    try:
+        assumed = [
+            ("Equality", ("size", *at), conditions.encode(size.expr, symbols))
+            for at, size in sizes.items()
+            if symbols.get(size.expr) != at
+        ]
+        guards, replacements = (env.guards, env.replacements) if env else ((), {})
+        for guard in guards:
+            expression = guard.expr.xreplace(replacements)
+            place = str(getattr(guard.sloc.framework_loc, "filename", guard.sloc.framework_loc))
+            if expression.free_symbols and not place.startswith(LIBRARIES):
+                assumed.append(conditions.encode(expression, symbols))
+    except KeyError:  # A condition that cannot be checked later leaves only these sizes safe.
+        return [() for _ in values], ()
+    dynamic = [tuple(axis for at, axis in sizes if at == i) for i in range(len(values))]
+    return dynamic, tuple(dict.fromkeys(assumed))

@@ -2,7 +2,7 @@
 
 import builtins
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterator, Sequence, Sized
 
 import torch
 from torch import nn
@@ -32,11 +32,7 @@ class Tracing(TorchFunctionMode):
     """Hides recurrent ops from export, which would unroll them. `restore` puts them back."""
 
     def __torch_function__(
-        self,
-        func: Function,
-        types: object,
-        args: Runtime = (),
-        kwargs: Mapping[str, object] | None = None,
+        self, func: Function, types: object, args: Runtime = (), kwargs: Runtime = None
     ) -> object:
         if func is nn.functional.dropout:
             # In eval mode dropout returns its input itself, and export would route the input's

@@ -79,10 +79,7 @@ def evaluate(options: Namespace) -> Result:
     batches = Batches(data, source.model, purpose="evaluation")
     fast = _runnable(source.model, next(iter(batches)), options)
     noise, labels = Noise(), None
-    own, theirs = (
-        list[torch.Tensor](),
-        list[torch.Tensor](),
-    )  # The five best classes of each sample.
+    own, theirs = list[torch.Tensor](), list[torch.Tensor]()  # Each sample's five best classes.
     outputs = paired_outputs(reference.model if reference else None, fast, batches)
     for index, (_, expected, actual) in enumerate(outputs):
         if index == 0:

@@ -13,17 +13,15 @@ import torch
 from tqdm import tqdm
 
 from qfx.cli import images
-from qfx.cli.models import Source, declared_shape, preprocessing
-from qfx.cli.onnx_file import OnnxFileModule
+from qfx.cli.models import Source, declared_inputs, declared_shape, preprocessing
 from qfx.data.calls import Call, Parameters
 from qfx.errors import Error, summary, warn
-from qfx.formats.onnx_import import OnnxModel
 from qfx.formats.qfx_file import MAX_FILE_BYTES
 from qfx.ir.module import Module
 
 _ARRAYS = (".npy", ".npz")
 _LABEL_KEYS = ("labels", "label", "y")
-_Named = dict[str, "np.ndarray[tuple[int, ...], np.dtype[np.generic]]"]
+_Named = dict[str, "np.ndarray[tuple[int, ...], np.dtype[np.generic[object]]]"]
 
 
 @dataclasses.dataclass
@@ -95,13 +93,8 @@ def load_data(source: Source, options: Namespace) -> Data:
 def example(source: Source, options: Namespace, batch_size: int | None = None) -> Call:
     """Made-up inputs of the model's shapes."""
     model, (size, whole) = source.model, _batch_size(source, batch_size, 1)
-    declared: list[tuple[Sequence[int | None], torch.dtype]]
-    if isinstance(model, Module):
-        declared = [(x.shape, x.dtype) for x in model.signature.inputs]
-    elif isinstance(model, OnnxModel | OnnxFileModule):
-        declared = [(x.shape, x.dtype) for x in model.inputs.values()]
-    else:
-        declared = [((size, *preprocessing(source, options)[0].size), torch.float32)]
+    declared = [(x.shape, x.dtype) for x in declared_inputs(model)]
+    declared = declared or [((size, *preprocessing(source, options)[0].size), torch.float32)]
     tensors = []
     for shape, dtype in declared:
         sizes = [n or options.image_size or 224 for n in shape]

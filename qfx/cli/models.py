@@ -9,7 +9,7 @@ import operator
 import os
 import sys
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import ModuleType
 
@@ -21,17 +21,15 @@ from qfx.cli.images import Preprocess
 from qfx.cli.onnx_file import OnnxFileModule
 from qfx.errors import Error, require, summary
 from qfx.formats import qfx_file as saved
-from qfx.formats.onnx_import import OnnxModel, import_onnx
+from qfx.formats.onnx_import import OnnxInput, OnnxModel, import_onnx
 from qfx.formats.pt2 import read_pt2
 from qfx.ir.module import Module
+from qfx.ir.signature import Input
 from qfx.ir.state import State
 from qfx.ir.types import Anything
 
-_READERS: dict[str, Callable[[Path], nn.Module]] = {
-    ".qfx": saved.load,
-    ".pt2": read_pt2,
-    ".onnx": import_onnx,
-}
+_READERS: dict[str, Callable[[Path], nn.Module]]
+_READERS = {".qfx": saved.load, ".pt2": read_pt2, ".onnx": import_onnx}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,12 +42,12 @@ class Source:
 
 def load_model(name: str, weights: str | None = None) -> Source:
     path = Path(name)
-    if path.suffix.lower() in _READERS:
+    if read := _READERS.get(path.suffix.lower()):
         if not path.is_file():
             raise Error(f"There is no file {path}. Check the path.")
         if weights:
             raise Error(f"{path} holds its own weights. Leave --weights out.")
-        model = _READERS[path.suffix.lower()](path)
+        model = read(path)
         stated = State(model).notes.get("preprocess") if isinstance(model, Module) else None
         return Source(model, Preprocess(**stated) if isinstance(stated, dict) else None)
     if path.is_file():
@@ -77,7 +75,9 @@ def _from_zoo(library: str, name: str, pretrained: bool) -> Source:
         known += names
         if name.partition(".")[0] in names:
             try:
-                return (_timm if zoo == "timm" else _torchvision)(module, name, pretrained)
+                if zoo == "timm":
+                    return _with_timm_config(module.create_model(name, pretrained=pretrained))
+                return _torchvision(module, name, pretrained)
             except Exception as error:  # Downloads fail in many ways.
                 raise Error(
                     f"{zoo} could not load {name!r}: {summary(error)} Check the name and the "
@@ -88,10 +88,6 @@ def _from_zoo(library: str, name: str, pretrained: bool) -> Source:
     near = difflib.get_close_matches(name, set(known))
     hint = f"Did you mean {' or '.join(near)}? " if near else ""
     raise Error(f"There is no model {name!r}. {hint}See `qfx quantize --help` for the other forms.")
-
-
-def _timm(timm: ModuleType, name: str, pretrained: bool) -> Source:
-    return _with_timm_config(timm.create_model(name, pretrained=pretrained))
 
 
 def _with_timm_config(model: nn.Module) -> Source:
@@ -164,10 +160,15 @@ def preprocessing(source: Source, options: Namespace) -> tuple[Preprocess, bool]
     return own, bool(source.preprocess or mean)
 
 
-def declared_shape(model: nn.Module) -> tuple[int | None, ...] | None:
-    """The first input's shape, with None where it is dynamic, if the model came from a file."""
+def declared_inputs(model: nn.Module) -> Sequence[Input | OnnxInput]:
+    """The inputs of a model that came from a file."""
     if isinstance(model, Module):
-        x = model.signature.inputs[0]
-        return tuple(None if axis == 0 and 0 in x.dynamic else n for axis, n in enumerate(x.shape))
-    inputs = model.inputs.values() if isinstance(model, OnnxModel | OnnxFileModule) else ()
-    return next((x.shape for x in inputs), None)
+        return model.signature.inputs
+    return list(model.inputs.values()) if isinstance(model, OnnxModel | OnnxFileModule) else []
+
+
+def declared_shape(model: nn.Module) -> tuple[int | None, ...] | None:
+    """The first one's shape, with None for a dynamic batch size."""
+    if (x := next(iter(declared_inputs(model)), None)) is None:
+        return None
+    return (None, *x.shape[1:]) if isinstance(x, Input) and 0 in x.dynamic else x.shape
