@@ -73,7 +73,7 @@ FAULTS = [
     (
         "average pooling never counts its padding",
         "converters/ops/pooling.py",
-        "count_padding and any(window.before)",
+        "bool(count_padding) and any(window.before)",
         "False",
         "float_passes",
     ),
