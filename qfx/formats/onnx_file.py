@@ -19,7 +19,6 @@ from qfx.formats.onnx_ops import OPS
 
 FIRST_OPSET = 13
 MAX_FILE_BYTES = 2 << 30
-MAX_WEIGHT_BYTES = 16 << 30
 _STANDARD = ("", "ai.onnx")
 
 
@@ -50,9 +49,9 @@ def read_model(path: Path) -> onnx.ModelProto:
     _check_counts(model)
     model = onnx.inliner.inline_local_functions(model) if model.functions else model
     _check_ops(model.graph, path)
-    if sum(map(_bytes, model.graph.initializer)) > MAX_WEIGHT_BYTES:
+    if sum(map(_bytes, model.graph.initializer)) > limits.MAX_FILE_BYTES:
         raise Error(
-            f"The weights of {path} are past the limit of {MAX_WEIGHT_BYTES >> 30} GiB. "
+            f"The weights of {path} are past the limit of {limits.MAX_FILE_BYTES >> 30} GiB. "
             "Quantize the model in parts."
         )
     return model

@@ -19,7 +19,7 @@ from qfx.formats.atomic import PathLike, replacing
 from qfx.formats.limits import MAX_FILE_BYTES, MAX_HEADER_BYTES, PastLimit
 from qfx.ir import qdq
 from qfx.ir.annotations import reason_of, set_reason
-from qfx.ir.edit import attribute, nodes_in, store
+from qfx.ir.edit import attribute, operand, store
 from qfx.ir.module import Module, device_of
 from qfx.ir.origin import describe, modules_of, name_of
 from qfx.ir.reasons import SMOOTHING, Cause, Reason
@@ -81,13 +81,13 @@ def _serialize(graph: Module) -> tuple[dict[str, str], dict[str, torch.Tensor]]:
 
 def load(path: PathLike) -> Module:
     try:
-        metadata, tensors = _read(Path(path))
-        return _open(Path(path), metadata, tensors)
+        return _open(Path(path))
     except PastLimit as error:
         raise Error(f"{path} is {error}. If it is a real model, save it in parts.") from None
 
 
-def _open(path: Path, metadata: dict[str, str], tensors: dict[str, torch.Tensor]) -> Module:
+def _open(path: Path) -> Module:
+    metadata, tensors = _read(path)
     try:
         if first := metadata["qfx.version"] == "1":
             checksum.check_version_1(metadata, tensors)
@@ -176,7 +176,7 @@ def _build(document: codec.Json, tensors: dict[str, torch.Tensor]) -> Module:
 
 def _keep_scales_in_float32(module: Module) -> None:
     """`.half()` converts a graph's parameters, so scales are buffers."""
-    for node in module.graph.nodes:
-        for name in (str(x.target) for x in nodes_in(node.args[1:2]) if qdq.is_qdq(node)):
+    for node in filter(qdq.is_qdq, module.graph.nodes):
+        for name in (str(x.target) for x in node.all_input_nodes if x is not operand(node)):
             if (scale := module._parameters.pop(name, None)) is not None:
                 module.register_buffer(name, scale.detach())

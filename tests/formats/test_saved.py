@@ -21,6 +21,8 @@ import qfx
 from qfx.formats import checksum
 from qfx.formats import qfx_file as saved
 from qfx.formats.pt2 import read_pt2
+from qfx.ir.annotations import reason_of
+from qfx.ir.reasons import Cause
 from tests.converters import harness
 from tests.models import Function, images, residual, sqnr
 
@@ -100,6 +102,11 @@ def test_every_format_version_opens(version):
     assert sqnr(torch.tensor(known["outputs"]), graph(x)) > 60
     report = qfx.inspect(graph)
     assert [report.target, *(layer.reason for layer in report.in_float)] == known["report"]
+
+
+def test_a_version_2_file_keeps_the_cause_of_each_reason():
+    reasons = filter(None, map(reason_of, qfx.load(FORMATS / "v2.qfx").graph.nodes))
+    assert {reason.cause for reason in reasons} == {Cause.EXCLUDED, Cause.TARGET}
 
 
 @pytest.mark.parametrize(

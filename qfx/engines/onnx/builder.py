@@ -149,6 +149,7 @@ class OnnxBuilder(Builder):
         return model
 
     def rounding(self, op: str, x: Value | str, grid: Grid) -> str:
+        """A QuantizeLinear or DequantizeLinear node, with its scale and zero point."""
         if grid.dtype == torch.int32 and op == "QuantizeLinear":
             raise self.lacks("quantization to int32")
         scale, zero_point = self.constant(grid.scale), self.constant(grid.zero_point.to(grid.dtype))
@@ -218,9 +219,8 @@ class OnnxBuilder(Builder):
     def conv_transpose(
         self, x: Value, weight: Value, bias: Value | None, window: Window, groups: int
     ) -> str:
-        return self.node(
-            "ConvTranspose", x, weight, bias, group=groups, **window_attributes(window)
-        )
+        attributes = window_attributes(window)
+        return self.node("ConvTranspose", x, weight, bias, group=groups, **attributes)
 
     def max_pool(self, x: Value, window: Window) -> str:
         return self.node("MaxPool", x, **window_attributes(window))
