@@ -105,9 +105,8 @@ class Network:
                 return self.builder.constant(tensor)
             # A mask's lowest float32 must not turn into infinity in a narrower type.
             wide, info = tensor.float(), torch.finfo(dtype)
-            return self.builder.constant(
-                wide.where(wide.isinf(), wide.clamp(info.min, info.max)).to(dtype)
-            )
+            clamped = wide.where(wide.isinf(), wide.clamp(info.min, info.max))
+            return self.builder.constant(clamped.to(dtype))
 
         return Value(make, tuple(tensor.shape), dtype, tensor)
 
@@ -201,19 +200,19 @@ class Network:
             return x
 
         def new_axis(axis: int) -> int | None:
-            place = (math.prod(x.shape[:axis]), x.shape[axis])
-            return next(
-                (i for i, n in enumerate(shape) if (math.prod(shape[:i]), n) == place), None
-            )
+            places = {(math.prod(shape[:i]), n): i for i, n in reversed(list(enumerate(shape)))}
+            return places.get((math.prod(x.shape[:axis]), x.shape[axis]))
 
-        folded = self._moved(x, lambda t: t.reshape(shape), new_axis) if is_static(*shape) else None
+        folded = (
+            self._rearranged(x, lambda t: t.reshape(shape), new_axis) if is_static(*shape) else None
+        )
         return folded or self.emit(self.builder.reshape, shape, x, self.sizes(shape))
 
     def transpose(self, x: Value, order: Sequence[int]) -> Value:
         order = [axis % x.rank for axis in order]
         if order == sorted(order):
             return x
-        folded = self._moved(x, lambda t: t.permute(order), order.index)
+        folded = self._rearranged(x, lambda t: t.permute(order), order.index)
         return folded or self.emit(self.builder.transpose, [x.shape[i] for i in order], x, order)
 
     def swap(self, x: Value, a: int, b: int) -> Value:
@@ -222,7 +221,7 @@ class Network:
             order[a], order[b] = order[b], order[a]
         return self.transpose(x, order)
 
-    def _moved(
+    def _rearranged(
         self, x: Value, move: Callable[[Tensor], Tensor], new_axis: Callable[[int], int | None]
     ) -> Value | None:
         """Rearrange a constant now, also behind a DQ, so that the DQ stays next to its user."""

@@ -25,11 +25,8 @@ def partition(
     reasons, constants = dry_run(graph, builder)
     nodes = list(graph.graph.nodes)
     results = graph.graph.output_node().all_input_nodes
-    copied = constants | {
-        node
-        for node in nodes
-        if node not in reasons and (is_number(node) or qdq.is_dequantize(node))
-    }
+    cheap = {node for node in nodes if is_number(node) or qdq.is_dequantize(node)}
+    copied = constants | (cheap - reasons.keys())
     stage = _stages(nodes, reasons, copied, results)
     members = collections.defaultdict(list)
     for node in nodes:

@@ -3,7 +3,7 @@
 import contextlib
 import operator
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeAlias, TypeVar
+from typing import TypeVar
 
 import torch
 from torch.fx import GraphModule, Node
@@ -20,7 +20,6 @@ from qfx.ir.types import Function, Op, Runtime
 
 Converter = TypeVar("Converter", bound=Function)
 CONVERTERS: dict[object, Function] = {}
-_Result: TypeAlias = Value | list[Value] | Size | float
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -101,7 +100,7 @@ def _naming_the_node(builder: Builder[H, N]) -> Iterator[None]:
         raise Error(f"{builder.name} cannot take {builder.label}: {error}") from error
 
 
-def _data(value: _Result) -> Runtime:
+def _data(value: object) -> Runtime:
     """The tensor or tensors that a value is known to hold, or None."""
     if isinstance(value, list):
         parts = [part.constant for part in value]
@@ -132,7 +131,7 @@ class _Walk:
             raise Unsupported("it is not a tensor with elements")
         return self.net.input(node.name, shape_of(example), example.dtype)
 
-    def convert(self, node: Node) -> _Result:
+    def convert(self, node: Node) -> Value | list[Value] | Size | float:
         net, example = self.net, value_of(node)
         net.builder.label = describe(node)
         if (tensor := constant_of(node)) is not None:

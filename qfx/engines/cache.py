@@ -31,8 +31,8 @@ class Recent(dict[Hashable, Program]):
     def __init__(self, limit: int) -> None:
         self.made = collections.deque[tuple[Hashable, Program]](maxlen=limit)
 
-    def made_for(self, key: Hashable) -> list[Program]:
-        return [program for other, program in list(self.made) if other == key]
+    def find(self, key: Hashable, fits: Callable[[Program], bool] = bool) -> Program | None:
+        return next((p for other, p in list(self.made) if other == key and fits(p)), None)
 
     def add(self, key: Hashable, program: Program) -> None:
         if len(self.made) == self.made.maxlen:

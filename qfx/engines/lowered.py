@@ -100,7 +100,7 @@ class Lowered(nn.Module):
 
     def _plan(self, shapes: Shapes) -> Plan:
         with forking.compiling:
-            plan = next(iter(self._plans.made_for(shapes)), None) or self._dynamic_plan(shapes)
+            plan = self._plans.find(shapes) or self._dynamic_plan(shapes)
             if plan is None:
                 plan = self._new_plan(shapes)
                 self._report(plan.in_pytorch)
@@ -109,7 +109,7 @@ class Lowered(nn.Module):
 
     def static_plan(self, shapes: Shapes) -> Plan:
         """A plan in which every size is a number, for reports."""
-        return next(iter(self._plans.made_for(shapes)), None) or self._new_plan(shapes)
+        return self._plans.find(shapes) or self._new_plan(shapes)
 
     def in_pytorch(self) -> dict[Node, str]:
         """What PyTorch has been left with at any shape so far, with the reasons."""

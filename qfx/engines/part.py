@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import sympy
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
 from qfx.converters import Network
@@ -55,7 +55,7 @@ class Part(nn.Module):
                 self._runner = self._engine.compile(self.graph)
             return self._runner
 
-    def forward(self, *given: torch.Tensor) -> list[torch.Tensor]:
+    def forward(self, *given: Tensor) -> list[Tensor]:
         for i, lookup in self._tables:
             _check_indices(given[i], lookup)
         if self.failure is not None:
@@ -78,40 +78,35 @@ class Part(nn.Module):
 
     __call__ = forward  # Hooks have no use here, and looking for them takes time.
 
-    def _verify(
-        self, inputs: Sequence[torch.Tensor], outputs: list[torch.Tensor]
-    ) -> list[torch.Tensor]:
+    def _verify(self, inputs: Sequence[Tensor], outputs: list[Tensor]) -> list[Tensor]:
         """Constant inputs, as in a warm-up, hide most faults, so they do not use up a check."""
         key = tuple(x.shape for x in inputs), all(map(_is_constant, inputs))
         if key in self._verified or any(x.is_floating_point() and x.isnan().any() for x in inputs):
             return outputs
         if (sqnr := unexplained_sqnr(self.graph, inputs, outputs)) is not None:
-            return self._fall_back(
-                inputs,
-                f"{self._engine.name} computed the part that holds it wrongly, at {sqnr:.1f} dB "
-                "from the graph. Another `engine` may run it",
-            )
+            fault = f"{self._engine.name} computed the part that holds it wrongly, at {sqnr:.1f} dB"
+            return self._fall_back(inputs, f"{fault} from the graph. Another `engine` may run it")
         self._verified.add(key)
         self._to_verify -= not key[1] or len(self._verified) > _VERIFIED_SHAPES
         return outputs
 
-    def _fall_back(self, inputs: Sequence[torch.Tensor], reason: str) -> list[torch.Tensor]:
+    def _fall_back(self, inputs: Sequence[Tensor], reason: str) -> list[Tensor]:
         outputs = self._in_pytorch(inputs)  # If this raises too, the inputs are at fault.
         self.failure = reason
         return outputs
 
     @torch.no_grad()
-    def _in_pytorch(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    def _in_pytorch(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         return list(self.graph(*inputs))
 
-    def _sizes(self, shape: Sequence[Size], inputs: Sequence[torch.Tensor]) -> Sequence[int]:
+    def _sizes(self, shape: Sequence[Size], inputs: Sequence[Tensor]) -> Sequence[int]:
         if not self._symbols:
             return shape
         sizes = {s: sympy.Integer(inputs[i].shape[axis]) for s, (i, axis) in self._symbols.items()}
         return [size if isinstance(size, int) else int(size.xreplace(sizes)) for size in shape]
 
 
-def _is_constant(x: torch.Tensor) -> bool:
+def _is_constant(x: Tensor) -> bool:
     return x.numel() > 1 and bool((x == x[(0,) * x.ndim]).all())
 
 
@@ -126,7 +121,7 @@ def _lookups(node: Node) -> list[Node]:
     return found
 
 
-def _check_indices(indices: torch.Tensor, lookup: Node) -> None:
+def _check_indices(indices: Tensor, lookup: Node) -> None:
     """Engines answer an index that is out of range with zeros. On a GPU, checking would stall."""
     if indices.is_cpu:
         rows, (low, high) = value_of(lookup.args[0]).shape[0], map(int, indices.aminmax())

@@ -24,11 +24,8 @@ def specialize(graph: Module, shapes: Shapes | None, device: torch.device) -> Mo
         pairs = zip(inputs, shapes, strict=True)
         inputs = [dataclasses.replace(x, shape=tuple(shape), dynamic=()) for x, shape in pairs]
     special.infer_shapes(inputs, device)
-    numbers = {
-        node: value_of(node)
-        for node in special.graph.nodes
-        if isinstance(value_of(node), int | float) and is_pure(node)
-    }
+    values = {node: value_of(node) for node in special.graph.nodes}
+    numbers = {n: x for n, x in values.items() if isinstance(x, int | float) and is_pure(n)}
     for user in {user for node in numbers for user in node.users}:
         user.args, user.kwargs = map_arg((user.args, user.kwargs), lambda x: numbers.get(x, x))
     for node in numbers:

@@ -37,9 +37,8 @@ def clamp_max(net: Network, x: Value, high: Operand) -> Value:
 
 @converter("hardsigmoid")
 def hardsigmoid(net: Network, x: Value) -> Value:
-    return _native(net, "hardsigmoid", x) or clip(
-        net, net.binary("add", net.binary("div", x, 6), 0.5), 0, 1
-    )
+    own = _native(net, "hardsigmoid", x)
+    return own or clip(net, net.binary("add", net.binary("div", x, 6), 0.5), 0, 1)
 
 
 @converter("hardswish")

@@ -68,11 +68,9 @@ def conv_transpose(
     window = Window(weight.shape[2:], stride, padding, after, dilation)
     x = batched(net, x, rank)
     sizes = [size - more for size, more in zip(net.shape[-rank:], beyond, strict=True)]
-    shape, late = (x.shape[0], net.shape[-rank - 1], *sizes), any(beyond)
-    result = net.emit(
-        net.builder.conv_transpose, shape, x, weight, None if late else bias, window, groups
-    )
+    shape, fused = (x.shape[0], net.shape[-rank - 1], *sizes), None if any(beyond) else bias
+    result = net.emit(net.builder.conv_transpose, shape, x, weight, fused, window, groups)
     result = net.pad(result, [0] * rank, beyond, 0)
-    if late and bias is not None:
+    if bias is not None and fused is None:
         result = net.binary("add", result, net.reshape(bias, bias.shape + (1,) * rank))
     return net.reshape(result, net.shape)

@@ -86,14 +86,14 @@ def power(net: Network, x: Operand, exponent: Operand) -> Value:
     return _arithmetic("pow", net, x, exponent)
 
 
-def _compare(op: str, net: Network, a: Operand, b: Operand) -> Value:
-    examples = [
-        torch.empty([1] * min(x.rank, 1), dtype=x.dtype)
-        if isinstance(x, Value)
-        else (0 if isinstance(x, sympy.Basic) else x)
-        for x in (a, b)
-    ]
-    dtype = torch.result_type(*examples)  # type: ignore[arg-type]
+def _example(x: Value) -> torch.Tensor:
+    """For type promotion, which ranks a tensor without axes lower."""
+    return torch.empty([1] * min(x.rank, 1), dtype=x.dtype)
+
+
+def _compare(op: str, net: Network, a: Value, b: Operand) -> Value:
+    other = _example(b) if isinstance(b, Value) else 0 if isinstance(b, sympy.Basic) else b
+    dtype = torch.result_type(_example(a), other)
     a, b = (net.value(x, torch.int32 if dtype == torch.bool else dtype) for x in (a, b))
     if op in ("eq", "ne"):
         return net.binary("eq", a, b) if op == "eq" else net.unary("not", net.binary("eq", a, b))

@@ -10,7 +10,8 @@ from qfx.converters.network import Network, Operand, is_static
 from qfx.converters.table import converter
 from qfx.ir.types import Runtime
 
-Optional = Value | None
+Affine = Value | None
+Shape = Sequence[Size]
 
 
 def _standardized(
@@ -27,7 +28,7 @@ def _standardized(
     return net.binary("div", x, net.unary("sqrt", net.binary("add", power, eps)))
 
 
-def _affine(net: Network, x: Value, weight: Optional, bias: Optional, trailing: int = 0) -> Value:
+def _affine(net: Network, x: Value, weight: Affine, bias: Affine, trailing: int = 0) -> Value:
     for op, operand in (("mul", weight), ("add", bias)):
         if operand is not None:
             x = net.binary(op, x, net.reshape(operand, operand.shape + (1,) * trailing))
@@ -36,13 +37,7 @@ def _affine(net: Network, x: Value, weight: Optional, bias: Optional, trailing: 
 
 @converter("layer_norm")
 def layer_norm(
-    net: Network,
-    x: Value,
-    shape: Sequence[Size],
-    weight: Optional,
-    bias: Optional,
-    eps: float,
-    *_: object,
+    net: Network, x: Value, shape: Shape, weight: Affine, bias: Affine, eps: float, *_: object
 ) -> Value:
     if is_static(*shape):
         gain = net.cast(weight or net.constant(torch.ones(list(shape))), x.dtype)
@@ -53,9 +48,7 @@ def layer_norm(
 
 
 @converter("rms_norm")
-def rms_norm(
-    net: Network, x: Value, shape: Sequence[Size], weight: Optional, eps: float | None
-) -> Value:
+def rms_norm(net: Network, x: Value, shape: Shape, weight: Affine, eps: float | None) -> Value:
     eps = torch.finfo(torch.float32).eps if eps is None else eps
     x = _standardized(net, x, range(-len(shape), 0), eps, centre=False)
     return _affine(net, x, weight, None)
@@ -63,7 +56,7 @@ def rms_norm(
 
 @converter("group_norm")
 def group_norm(
-    net: Network, x: Value, groups: int, weight: Optional, bias: Optional, eps: float, *_: object
+    net: Network, x: Value, groups: int, weight: Affine, bias: Affine, eps: float, *_: object
 ) -> Value:
     size = x.shape[1] // groups * math.prod(x.shape[2:])
     x = _standardized(net, net.reshape(x, (x.shape[0], groups, size)), [2], eps)

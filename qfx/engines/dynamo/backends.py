@@ -117,7 +117,7 @@ class Compiled:
                 if old.watch.references.keys() == watch.references.keys():
                     instances.pop(other, None)
             instances[key] = instance
-        program = next((p for p in instance.programs.made_for(numbers) if _takes(p, given)), None)
+        program = instance.programs.find(numbers, lambda one: _takes(one, given))
         if program is None:
             with torch.inference_mode(False), torch.no_grad():
                 graph, more = self._traced.capture(args, inputs, written)

@@ -66,9 +66,8 @@ class Traced:
                 own.erase_node(item)
         for node in own.nodes:
             stack = node.meta.get("nn_module_stack", {}).values()
-            node.meta["nn_module_stack"] = {"": ("", "")} | {
-                _path(at): (_path(at), cls) for at, cls in stack
-            }
+            paths = {_path(at): (_path(at), cls) for at, cls in stack}
+            node.meta["nn_module_stack"] = {"": ("", "")} | paths
         self.finish = split_views(own).forward
         self.core = GraphModule(graph, own)
 

@@ -6,15 +6,16 @@ import weakref
 from collections.abc import Callable, Sequence
 
 import torch
+from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 _version = operator.attrgetter("_version")
 _watching: "weakref.WeakSet[Watch]" = weakref.WeakSet()
 
 
-def addresses(tensors: Sequence[torch.Tensor]) -> tuple[int, ...]:
+def addresses(tensors: Sequence[Tensor]) -> tuple[int, ...]:
     """These identify the tensors for as long as a `Watch` on them lives."""
-    return tuple(map(torch.Tensor.data_ptr, tensors))
+    return tuple(map(Tensor.data_ptr, tensors))
 
 
 class Watch:
@@ -25,7 +26,7 @@ class Watch:
     """
 
     def __init__(
-        self, tensors: Sequence[torch.Tensor], by_value: Sequence[int], gone: Callable[[], object]
+        self, tensors: Sequence[Tensor], by_value: Sequence[int], gone: Callable[[], object]
     ) -> None:
         self.references = {id(x): weakref.ref(x, lambda _: gone()) for x in tensors}
         # After `x.data = …`, no other tensor may get the old address.
@@ -39,17 +40,17 @@ class Watch:
         _watch_optimizers()
         _watching.add(self)
 
-    def holds(self, tensors: Sequence[torch.Tensor]) -> bool:
+    def holds(self, tensors: Sequence[Tensor]) -> bool:
         """Whether the tensors at the same addresses are still as they were."""
         if self._stepped or self._versions != self._versions_of(tensors):
             return False
         return self._values is None or self._values.equal(self._values_of(tensors))
 
-    def _versions_of(self, tensors: Sequence[torch.Tensor]) -> list[int]:
+    def _versions_of(self, tensors: Sequence[Tensor]) -> list[int]:
         versioned = tensors if self._versioned else [x for x in tensors if not x.is_inference()]
         return list(map(_version, versioned))
 
-    def _values_of(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    def _values_of(self, tensors: Sequence[Tensor]) -> Tensor:
         return torch.cat([tensors[i] for i in self._by_value]).view(torch.uint8)
 
 

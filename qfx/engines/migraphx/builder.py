@@ -283,14 +283,9 @@ class MIGraphXBuilder(Builder[Instruction, Program]):
     def conv(
         self, x: Value, weight: Value, bias: Value | None, window: Window, groups: int
     ) -> Instruction:
-        result = self.add(
-            "convolution",
-            *(self._gemm_operand(x), self._gemm_operand(weight, 0)),
-            padding=window.before + window.after,
-            stride=window.stride,
-            dilation=window.dilation,
-            group=groups,
-        )
+        operands = self._gemm_operand(x), self._gemm_operand(weight, 0)
+        options = {"stride": window.stride, "dilation": window.dilation, "group": groups}
+        result = self.add("convolution", *operands, padding=window.before + window.after, **options)
         result.in_epilogue = bool(x.source and weight.source)
         shape = (x.shape[0], weight.shape[0], *window.counts(x.shape[2:]))
         return self._biased(result, bias, shape)

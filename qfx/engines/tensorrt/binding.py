@@ -13,13 +13,7 @@ from qfx.errors import Error, require
 from qfx.ir.types import Handle
 
 _PACKAGES = ("tensorrt", "tensorrt-rtx")
-_LEVELS = {
-    "INTERNAL_ERROR": logging.CRITICAL,
-    "ERROR": logging.ERROR,
-    "WARNING": logging.WARNING,
-    "INFO": logging.INFO,
-    "VERBOSE": logging.DEBUG,
-}
+_RENAMED_LEVELS = {"INTERNAL_ERROR": "CRITICAL", "VERBOSE": "DEBUG"}
 _log = logging.getLogger("qfx.tensorrt")
 _listeners: dict[int, list[str]] = {}
 
@@ -57,7 +51,7 @@ def logger(trt: ModuleType) -> Handle:
 
     class Logger(base):
         def log(self, severity: Handle, message: str) -> None:
-            level = _LEVELS[severity.name]
+            level = getattr(logging, _RENAMED_LEVELS.get(severity.name, severity.name))
             if level >= logging.ERROR:
                 for messages in list(_listeners.values()):
                     messages.append(message)

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from tensorrt import DataType, INetworkDefinition, ITensor, Weights
 
 _Dim: TypeAlias = "int | Value | ITensor"
+_Inputs: TypeAlias = "Mapping[int, ITensor]"
 
 _TYPES = {
     torch.float32: "FLOAT",
@@ -70,11 +71,7 @@ class TensorRTBuilder(Builder["ITensor", "TensorRTBuilder"]):
         return library.new_builder(self.trt).create_network(flags)
 
     def layer(
-        self,
-        kind: str,
-        *args: object,
-        inputs: Mapping[int, ITensor] | None = None,
-        **fields: object,
+        self, kind: str, *args: object, inputs: _Inputs | None = None, **fields: object
     ) -> ITensor:
         """Call `add_<kind>`, set further inputs and fields, and return the layer's output."""
         integers = any(isinstance(x, Value) and x.dtype == torch.int8 for x in args)
@@ -297,7 +294,7 @@ class TensorRTBuilder(Builder["ITensor", "TensorRTBuilder"]):
         spread[tuple(taps)] = weight.constant
         return Network(self).constant(spread)
 
-    def _pool(self, op: str, x: Value, window: Window, **options: Handle) -> ITensor:
+    def _pool(self, op: str, x: Value, window: Window, **options: bool) -> ITensor:
         kind, kernel = getattr(self.trt.PoolingType, op), window.kernel + (1,) * (x.rank == 3)
         return self._sliding("pooling_nd", x, window, kind, kernel, **options)
 
@@ -349,12 +346,7 @@ class TensorRTBuilder(Builder["ITensor", "TensorRTBuilder"]):
         return self.layer("shuffle", x, first_transpose=list(order))
 
     def _slice(
-        self,
-        x: Value,
-        start: list[_Dim],
-        shape: list[_Dim],
-        stride: list[int],
-        fill: ITensor = None,
+        self, x: Value, start: list[_Dim], shape: list[_Dim], step: list[int], fill: ITensor = None
     ) -> ITensor:
         given = enumerate((start, shape), 1)
         inputs = {i: self._vector(sizes) for i, sizes in given if not is_static(*sizes)}
@@ -362,7 +354,7 @@ class TensorRTBuilder(Builder["ITensor", "TensorRTBuilder"]):
         if fill is not None:
             inputs[4], options["mode"] = fill, self.trt.SampleMode.FILL
         static = self._dims(start, 0), self._dims(shape, 0)
-        return self.layer("slice", x, *static, stride, inputs=inputs, **options)
+        return self.layer("slice", x, *static, step, inputs=inputs, **options)
 
     def expand(self, x: Value, shape: Sequence[int | Value]) -> ITensor:
         return self._slice(x, [0] * x.rank, list(shape), [int(size != 1) for size in x.shape])

@@ -218,15 +218,12 @@ class Program:
         if engine.cache_dir is None:
             context = make()[0]
         else:
-            key = fingerprint(part, *self._facts(device), profile.ranges)
+            gpu = device.type == "cuda" and torch.cuda.get_device_name(device)
+            version = engine.trt.__name__, engine.trt.__version__
+            options = engine.precision, engine.optimization_level, self._inputs, profile.ranges
+            key = fingerprint(part, version, gpu, *options)
             context = cached(engine.cache_dir, key, make, lambda data: engine.load(part, data))
         if self._context is not None:
             self._context.close()
             self._closed.append(self._context)
         self._context, self.profile = context, profile
-
-    def _facts(self, device: torch.device) -> list[object]:
-        """All that an engine depends on, besides its graph and profile."""
-        engine, gpu = self._engine, device.type == "cuda" and torch.cuda.get_device_name(device)
-        version = engine.trt.__name__, engine.trt.__version__
-        return [version, gpu, engine.precision, engine.optimization_level, self._inputs]

@@ -5,11 +5,14 @@ from collections.abc import Mapping
 from types import ModuleType
 
 import torch
+from torch import Tensor
+from torch.cuda import Stream
 
 from qfx.engines.tensorrt import binding as library
 from qfx.errors import Error
 from qfx.ir.types import Handle
 
+_Shapes = dict[str, tuple[int, ...]]
 _ALIGNMENT = 256
 
 
@@ -34,7 +37,7 @@ class Context:
     """
 
     def __init__(self, trt: ModuleType, serialized: bytes, device: torch.device) -> None:
-        self._device, self._stream = device, torch.cuda.Stream(device)
+        self._device, self._stream = device, Stream(device)
         self.captured: list[object] = []
         with torch.cuda.device(device), library.errors() as errors:
             self._runtime = trt.Runtime(library.logger(trt))  # It must outlive the engine.
@@ -52,11 +55,9 @@ class Context:
                 "Free some GPU memory, narrow `profile`, or try the other `package`."
             )
         self._context = context
-        self._shapes: dict[str, tuple[int, ...]] | None = None
+        self._shapes: _Shapes | None = None
 
-    def __call__(
-        self, inputs: Mapping[str, torch.Tensor], outputs: Mapping[str, torch.Tensor]
-    ) -> None:
+    def __call__(self, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> None:
         with torch.cuda.device(self._device), library.errors() as errors:
             # Only a view into another tensor can be misaligned. Its copy stays on the GPU.
             inputs = {
@@ -80,12 +81,7 @@ class Context:
         if not done:
             raise Error(f"TensorRT could not run the engine: {errors}. Check the inputs' shapes.")
 
-    def _enqueue(
-        self,
-        shapes: dict[str, tuple[int, ...]],
-        tensors: Mapping[str, torch.Tensor],
-        stream: torch.cuda.Stream,
-    ) -> bool:
+    def _enqueue(self, shapes: _Shapes, tensors: Mapping[str, Tensor], stream: Stream) -> bool:
         context, changed = self._context, {} if shapes == self._shapes else shapes
         done = (
             all(context.set_input_shape(name, shape) for name, shape in changed.items())
