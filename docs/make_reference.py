@@ -94,7 +94,7 @@ def converted() -> Iterator[str]:
             name = str(op).partition(".")[2].removesuffix(".default")
             ops[converter.__module__.rpartition(".")[2]].append(name)
     yield "## Converted ops"
-    yield "An engine runs these if it has the primitives that they need. Any other stays in PyTorch."
+    yield "An engine runs those for which it has the primitives. Any other op stays in PyTorch."
     yield table("| kind | ops |", [(kind, ", ".join(sorted(ops[kind]))) for kind in sorted(ops)])
 
 
