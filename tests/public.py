@@ -23,7 +23,7 @@ def parameters(function):
     """For each its name, its kind, and its default if that is a plain value."""
 
     def default(p):
-        plain = p.default is None or isinstance(p.default, bool | int | float | str | tuple)
+        plain = p.default in (None, ()) or isinstance(p.default, int | float | str)
         return "required" if p.default is p.empty else repr(p.default) if plain else "optional"
 
     return [

@@ -246,6 +246,7 @@ def test_zero_channels_and_dead_branches_give_finite_and_right_results(effort):
     check(model, data(IMAGE), effort=effort)
 
 
+@pytest.mark.filterwarnings(UNREACHED)  # The second layer sees nothing but that bias.
 @pytest.mark.parametrize("target", [*TARGETS, "qnnpack"])
 @pytest.mark.parametrize("make", [conv, lambda: nn.Linear(8, 8)])
 def test_a_bias_that_would_overflow_int32_survives(make, target):
@@ -439,6 +440,7 @@ FUSED_WRONGLY = {
 }
 
 
+@pytest.mark.filterwarnings(UNREACHED)
 @pytest.mark.parametrize("everywhere", [False, True])
 @pytest.mark.parametrize("name", FUSED_WRONGLY)
 def test_what_openvino_fuses_wrongly_is_kept_from_it(name, everywhere):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
-from qfx.capturing.model import evaluating
+from qfx.capturing.eval_mode import evaluating
 from qfx.data.batches import Call
 from qfx.ir.edit import value_of
 from qfx.ir.module import Module

@@ -116,9 +116,8 @@ def test_an_engine_is_as_close_to_the_float_model_as_8_bits_allow(fresh, case, e
         torch.manual_seed(0)
         with OneStepOff():
             trials = [case.model(x) for _ in range(8)]
-        for expected, actual, *noisy in zip(
-            *map(tensors_in, [case.model(x), lowered(x), *trials]), strict=True
-        ):
+        results = map(tensors_in, [case.model(x), lowered(x), *trials])
+        for expected, actual, *noisy in zip(*results, strict=True):
             allowed = 2 * max((y - expected).norm() for y in noisy) + 1e-6
             assert (actual - expected).norm() <= allowed
 
