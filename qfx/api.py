@@ -2,22 +2,23 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Literal, TypeVar, overload
 
 import torch
 from torch import nn
+from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
-from qfx import passes
 from qfx.capturing import autocast, varying
 from qfx.capturing import model as capturing
+from qfx.capturing.dynamic_axes import DynamicShapes, named_axes
 from qfx.capturing.foreign import adopt, with_annotations, with_origins
 from qfx.converters.table import dry_run
-from qfx.data.batches import Batches, Inputs, Parameters, to_call
+from qfx.data.batches import Batches, Data
+from qfx.data.calls import Inputs, Parameters, to_call
 from qfx.drivers import recipes
 from qfx.drivers.budget import Budget, meet, split
 from qfx.drivers.parts import quantize_parts
-from qfx.drivers.recipes import Exclude
 from qfx.engines import Engine, Lowered, get_engine, get_exporter
 from qfx.engines.lowered import list_reasons
 from qfx.engines.plan import specialize
@@ -27,27 +28,60 @@ from qfx.formats.atomic import PathLike, check_writable, replacing
 from qfx.ir.module import Module, device_of
 from qfx.ir.partial import Partial
 from qfx.ir.state import State
-from qfx.passes import Pipeline
 from qfx.passes.distributed import is_sharded
+from qfx.passes.pipeline import apply
+from qfx.passes.quantize.annotate import Exclude, patterns_of
 from qfx.passes.rewrite import sequences
 from qfx.targets import Target, get_target
 
+Graph = TypeVar("Graph", bound=GraphModule)
 
+
+@overload
+def quantize(
+    model: nn.Module | PathLike,
+    calibration: Data,
+    *,
+    target: Target | str = ...,
+    effort: int = ...,
+    exclude: Exclude = ...,
+    budget: Budget | None = ...,
+    inputs: Inputs | None = ...,
+    dynamic_shapes: DynamicShapes | None = ...,
+    fold_weights: bool = ...,
+    distributed: bool | None = ...,
+    partial: Literal[False] = ...,
+) -> Module: ...
+@overload
+def quantize(
+    model: nn.Module | PathLike,
+    calibration: Data,
+    *,
+    target: Target | str = ...,
+    effort: int = ...,
+    exclude: Exclude = ...,
+    budget: Budget | None = ...,
+    inputs: Inputs | None = ...,
+    dynamic_shapes: DynamicShapes | None = ...,
+    fold_weights: bool = ...,
+    distributed: bool | None = ...,
+    partial: bool,
+) -> Module | Partial: ...
 @autocast.only({})
 def quantize(
     model: nn.Module | PathLike,
-    calibration: Any,
+    calibration: Data,
     *,
     target: Target | str = "cpu",
     effort: int = 1,
     exclude: Exclude = (),
     budget: Budget | None = None,
     inputs: Inputs | None = None,
-    dynamic_shapes: Any = None,
+    dynamic_shapes: DynamicShapes | None = None,
     fold_weights: bool = True,
     distributed: bool | None = None,
     partial: bool = False,
-) -> Any:
+) -> Module | Partial:
     """Capture, calibrate and convert a model. The result is a Q/DQ graph that runs in PyTorch.
 
     Args:
@@ -69,12 +103,12 @@ def quantize(
             return a copy of the model that calls their graphs.
     """
     recipe = recipes.Recipe(get_target(target), effort, fold_weights, distributed)
-    patterns: Any = passes.Annotate(target, exclude=exclude).exclude
+    patterns = patterns_of(exclude)
     model = _module(model)
     batches = Batches(calibration, model, inputs)
 
-    def in_place(graph: Module, own: Batches) -> Any:
-        return Pipeline(recipe.steps(own, patterns)).in_place(graph).graph_module
+    def in_place(graph: Module, own: Batches) -> Module:
+        return apply(recipe.steps(own, patterns), graph, in_place=True)
 
     if partial:
         if budget is not None or is_sharded(distributed):
@@ -86,7 +120,7 @@ def quantize(
         # A process that started again on meeting a new shape would leave the others waiting.
         batches.look_ahead = True
 
-    def run(graph: Module) -> Any:
+    def run(graph: Module) -> Module:
         if budget is None:
             return in_place(graph, batches)
         for index, call in enumerate(batches):
@@ -96,8 +130,8 @@ def quantize(
             split(batches) if data is None else (batches, Batches(data, model, inputs))
         )
 
-        def keeping(names: Sequence[str]) -> Any:
-            return Pipeline(recipe.steps(ranging, [*patterns, *names]))(graph).graph_module
+        def keeping(names: Sequence[str]) -> Module:
+            return apply(recipe.steps(ranging, [*patterns, *names]), graph)
 
         return meet(budget, model, judging, keeping)
 
@@ -106,11 +140,11 @@ def quantize(
 
 def capture(
     model: nn.Module | PathLike,
-    example: Any,
+    example: object,
     *,
     inputs: Inputs | None = None,
-    dynamic_shapes: Any = None,
-) -> GraphModule:
+    dynamic_shapes: DynamicShapes | None = None,
+) -> Module:
     """A model, as in eval mode, as a graph of functional ATen ops with its own copy of the weights.
 
     Args:
@@ -118,34 +152,50 @@ def capture(
     """
     model = _module(model)
     call = to_call(example, Parameters.of(model), inputs).map(lambda x: x.to(device_of(model)))
-    axes = capturing.named_axes(model := with_origins(model), call, dynamic_shapes)
+    axes = named_axes(model := with_origins(model), call, dynamic_shapes)
     return with_annotations(model, capturing.capture(model, call, axes))
 
 
 @autocast.only({})
-def prepare(
-    graph: GraphModule, *, target: Target | str = "cpu", exclude: Exclude = ()
-) -> GraphModule:
+def prepare(graph: GraphModule, *, target: Target | str = "cpu", exclude: Exclude = ()) -> Module:
     """A copy of a graph with observers. Call it on calibration data, then `convert` it."""
     steps = recipes.preparation(get_target(target), exclude)
-    return Pipeline(steps)(adopt(graph, "prepare")).graph_module
+    return apply(steps, adopt(graph, "prepare"))
 
 
 @autocast.only({})
-def convert(prepared: GraphModule, *, fold_weights: bool = True) -> GraphModule:
+def convert(prepared: Graph, *, fold_weights: bool = True) -> Graph:
     """A copy of a prepared and calibrated graph, with Q/DQ ops in place of its observers."""
-    return Pipeline(recipes.conversion(fold_weights))(prepared).graph_module
+    return apply(recipes.conversion(fold_weights), prepared)
 
 
+@overload
+def lower(
+    graph: Partial,
+    *,
+    engine: Engine | str | None = ...,
+    strict: bool = ...,
+    check_nan: bool = ...,
+    **options: object,
+) -> Partial: ...
+@overload
+def lower(
+    graph: GraphModule | ExportedProgram,
+    *,
+    engine: Engine | str | None = ...,
+    strict: bool = ...,
+    check_nan: bool = ...,
+    **options: object,
+) -> Lowered: ...
 @autocast.only({})
 def lower(
-    graph: GraphModule,
+    graph: GraphModule | ExportedProgram | Partial,
     *,
     engine: Engine | str | None = None,
     strict: bool = False,
     check_nan: bool = False,
-    **options: Any,
-) -> Any:
+    **options: object,
+) -> Lowered | Partial:
     """A module that runs a Q/DQ graph, or a float one, on an engine.
 
     Args:
@@ -154,16 +204,17 @@ def lower(
         check_nan: Whether NaN in an input is an error. Otherwise a Q turns it into a number.
         options: The engine's own, such as `threads`.
     """
-    if isinstance(graph, Partial):
-        options |= {"engine": engine, "strict": strict, "check_nan": check_nan}
-        return graph.map(lambda part: lower(part, **options))
-    graph = adopt(graph, "lower")
-    chosen = get_engine(engine or State(graph).engine, options)
-    return Lowered(_for_engines(graph), chosen, strict, check_nan)
+
+    def lowered(part: object) -> Lowered:
+        own = adopt(part, "lower")
+        chosen = get_engine(engine or State(own).engine, options)
+        return Lowered(_for_engines(own), chosen, strict, check_nan)
+
+    return graph.map(lowered) if isinstance(graph, Partial) else lowered(graph)
 
 
 @autocast.only({})
-def export(graph: GraphModule, path: PathLike, **options: Any) -> None:
+def export(graph: GraphModule | Lowered, path: PathLike, **options: object) -> None:
     """Write a graph in an engine's own format, which the file's suffix chooses."""
     exporter = get_exporter(Path(path), options)
     check_writable(path)
@@ -179,31 +230,30 @@ def export(graph: GraphModule, path: PathLike, **options: Any) -> None:
         exporter.write(graph, draft)
 
 
-def save(graph: GraphModule, path: PathLike) -> None:
+def save(graph: GraphModule | Lowered, path: PathLike) -> None:
     """Write a graph to a `.qfx` file, which `load` opens without the model's source."""
     saved.save(adopt(_graph_of(graph), "save"), path)
 
 
 @autocast.only({})
-def load(path: PathLike) -> GraphModule:
+def load(path: PathLike) -> Module:
     """Read a `.qfx` file onto the CPU. No code from the file is run."""
     return saved.load(path)
 
 
-def _module(model: Any) -> nn.Module:
+def _module(model: nn.Module | PathLike) -> nn.Module:
     if isinstance(model, str | Path) and Path(model).suffix.lower() == ".onnx":
         from qfx.formats.onnx_import import import_onnx  # Importing `onnx` takes most of a second.
 
         return import_onnx(model)
-    capturing.check_model(model)
-    return model
+    return capturing.check_model(model)
 
 
-def _graph_of(module: Any) -> Any:
+def _graph_of(module: object) -> object:
     return module.graph if isinstance(module, Lowered) else module
 
 
-def _for_engines(graph: Module) -> Any:
+def _for_engines(graph: Module) -> Module:
     if State(graph).observed:
         raise Error("This graph still has observers. Calibrate it, and call `qfx.convert` first.")
-    return Pipeline(sequences.for_engines())(graph).graph_module
+    return apply(sequences.for_engines(), graph)

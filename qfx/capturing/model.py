@@ -9,7 +9,6 @@ from torch.export import Dim
 
 from qfx.capturing import autocast, tracing
 from qfx.capturing.dynamic_axes import Axes
-from qfx.capturing.dynamic_axes import named_axes as named_axes
 from qfx.capturing.eval_mode import evaluating
 from qfx.capturing.export import export
 from qfx.capturing.failure import quiet
@@ -22,11 +21,12 @@ from qfx.ir.signature import SignatureCodeGen
 from qfx.ir.tree import tensors_in
 
 
-def check_model(model: object) -> None:
+def check_model(model: object) -> nn.Module:
     if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
         raise Error(f"The model must be a Python torch.nn.Module, not a {type(model).__name__}.")
     if any(map(nn.parameter.is_lazy, model.parameters())):
         raise Error("The model has lazy parameters. Call it once first, so that it makes them.")
+    return model
 
 
 def capture(

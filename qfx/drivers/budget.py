@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from torch import nn
 
-from qfx.capturing.model import evaluating
+from qfx.capturing.eval_mode import evaluating
 from qfx.data.batches import Batches, Call, Data
 from qfx.errors import Error
 from qfx.ir.annotations import reason_of, set_reason

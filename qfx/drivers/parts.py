@@ -9,8 +9,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from qfx.capturing import autocast
 from qfx.capturing.dynamic_axes import DynamicShapes
+from qfx.capturing.eval_mode import evaluating
 from qfx.capturing.failure import CaptureError
-from qfx.capturing.model import evaluating
 from qfx.capturing.recording import Recording, recording
 from qfx.capturing.varying import with_capture
 from qfx.data.batches import Batches, ShapeMismatch

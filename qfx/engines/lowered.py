@@ -23,7 +23,7 @@ from qfx.ir.module import Module
 from qfx.ir.origin import describe
 from qfx.ir.types import Anything
 
-_KEPT_PLANS = 8  # Each plan for one shape holds a copy of the weights, in the engine's layout.
+_KEPT_PLANS = 8  # Each plan for one shape holds the weights that the engine repacks.
 
 
 class Lowered(nn.Module):
@@ -50,7 +50,7 @@ class Lowered(nn.Module):
         engine.check(graph)
         if slow := engine.slow_layers(graph):
             warn(f"{engine.name} computes in float {list_reasons(slow, 1)}.")
-        # Not a submodule: programs have copies of the weights, which `.to()` could not follow.
+        # Not a submodule: programs read or repack its weights, and could not follow `.to()`.
         self.__dict__["graph"] = graph
         self._plans = Recent[Plan](_KEPT_PLANS)
         self._dynamic: tuple[Plan, Guards] | None = None
