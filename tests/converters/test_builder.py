@@ -74,6 +74,6 @@ def test_a_converter_for_a_misspelt_op_is_refused(name, meant):
 
 
 def test_subpackages_need_no_import_of_their_own():
-    names = "qfx.report.Layer, qfx.drivers.budget.Budget, qfx.ir.roles.ROLES, qfx.testing.cases"
+    names = "qfx.report.Layer, qfx.engines.Engine, qfx.ir.roles.ROLES, qfx.testing.cases"
     code = f"import qfx; {names}"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
