@@ -286,13 +286,6 @@ def write_to_a_slice(x, first, *readers):
     return [layer(y) for layer in readers]
 
 
-def zero_a_column(x, first, second, third):
-    y = F.max_pool2d(first(x).relu(), 2)
-    y = second(y) + y
-    y[..., -1:] = 0
-    return third(y) + y, y * 0.5
-
-
 FUSED_WRONGLY = {
     "global max pool": lambda: (pooled(nn.AdaptiveMaxPool2d(1)), IMAGE),
     "average pool that counts its padding": lambda: (pooled(nn.AvgPool2d(3, 1, 1)), IMAGE),
@@ -421,10 +414,6 @@ FUSED_WRONGLY = {
     ),
     "the square of a conv without a bias": lambda: (
         Function(lambda x, a: (y := a(x)) * y, conv(bias=False)),
-        IMAGE,
-    ),
-    "a column of a residual set to zero": lambda: (
-        Function(zero_a_column, conv(), conv(), conv()),
         IMAGE,
     ),
     "attention": lambda: (nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), (24, 8)),

@@ -218,10 +218,9 @@ class OpenVinoBuilder(CpuBuilder):
         return super().reshape(self._apart(x) if new_axis else x, shape)
 
     def concat(self, xs: Sequence[Value], axis: int) -> str:
-        """Beside a slice, it moves a DQ down or a Q up through this with the wrong parameters."""
-        sliced = [x for x in xs if x.handle.startswith("Slice")]
-        result = super().concat([self._in_float(x) if x in sliced else x for x in xs], axis)
-        if sliced:
+        """It moves a Q up through this, and then cannot slice the joined zero points."""
+        result = super().concat(xs, axis)
+        if any(x.handle.startswith("Slice") for x in xs):
             self._unfusable.add(result)
         return result
 
