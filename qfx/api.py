@@ -13,6 +13,8 @@ from qfx.capturing import autocast, varying
 from qfx.capturing import model as capturing
 from qfx.capturing.dynamic_axes import DynamicShapes, named_axes
 from qfx.capturing.foreign import adopt, with_annotations, with_origins
+from qfx.capturing.program import as_model
+from qfx.capturing.reference import is_reference
 from qfx.converters.table import dry_run
 from qfx.data.batches import Batches, Data
 from qfx.data.calls import Inputs, Parameters, to_call
@@ -20,11 +22,14 @@ from qfx.drivers import recipes
 from qfx.drivers.budget import Budget, meet, split
 from qfx.drivers.parts import quantize_parts
 from qfx.engines import Engine, Lowered, get_engine, get_exporter
+from qfx.engines.deferred import Deferred
 from qfx.engines.lowered import list_reasons
 from qfx.engines.plan import specialize
 from qfx.errors import Error
+from qfx.formats import parts_file
 from qfx.formats import qfx_file as saved
 from qfx.formats.atomic import PathLike, check_writable, replacing
+from qfx.formats.pt2 import read_pt2
 from qfx.ir.module import Module, device_of
 from qfx.ir.partial import Partial
 from qfx.ir.state import State
@@ -35,11 +40,12 @@ from qfx.passes.rewrite import sequences
 from qfx.targets import Target, get_target
 
 Graph = TypeVar("Graph", bound=GraphModule)
+Model = nn.Module | ExportedProgram | PathLike
 
 
 @overload
 def quantize(
-    model: nn.Module | PathLike,
+    model: Model,
     calibration: Data,
     *,
     target: Target | str = ...,
@@ -54,7 +60,7 @@ def quantize(
 ) -> Module: ...
 @overload
 def quantize(
-    model: nn.Module | PathLike,
+    model: Model,
     calibration: Data,
     *,
     target: Target | str = ...,
@@ -69,7 +75,7 @@ def quantize(
 ) -> Module | Partial: ...
 @autocast.only({})
 def quantize(
-    model: nn.Module | PathLike,
+    model: Model,
     calibration: Data,
     *,
     target: Target | str = "cpu",
@@ -85,7 +91,7 @@ def quantize(
     """Capture, calibrate and convert a model. The result is a Q/DQ graph that runs in PyTorch.
 
     Args:
-        model: A module, or the path of a float `.onnx` file.
+        model: A module, an `ExportedProgram`, or the path of a float `.pt2` or `.onnx` file.
         calibration: A tensor, or any iterable of tensors, arrays, tuples of arguments or dicts of
             keywords. Items beyond the parameters of `forward` are labels, and are ignored.
         target: A `Target`, or a preset's name.
@@ -139,7 +145,7 @@ def quantize(
 
 
 def capture(
-    model: nn.Module | PathLike,
+    model: Model,
     example: object,
     *,
     inputs: Inputs | None = None,
@@ -210,18 +216,21 @@ def lower(
         chosen = get_engine(engine or State(own).engine, options)
         return Lowered(_for_engines(own), chosen, strict, check_nan)
 
+    if isinstance(graph, GraphModule) and is_reference(graph):
+        get_engine(engine or State(graph).engine, options)  # A wrong option is an error at once.
+        return Deferred(graph, autocast.only({})(lowered))
     return graph.map(lowered) if isinstance(graph, Partial) else lowered(graph)
 
 
 @autocast.only({})
 def export(graph: GraphModule | Lowered, path: PathLike, **options: object) -> None:
-    """Write a graph in an engine's own format, which the file's suffix chooses."""
+    """Write a graph in an engine's own format or in PyTorch's, as the file's suffix chooses."""
     exporter = get_exporter(Path(path), options)
     check_writable(path)
     graph = _for_engines(adopt(_graph_of(graph), "export")).cpu()
     shapes = None if exporter.dynamic else tuple(x.shape for x in graph.signature.inputs)
     graph = specialize(graph, shapes, torch.device("cpu"))
-    if reasons := dry_run(graph, exporter.builder())[0]:
+    if (builder := exporter.builder()) and (reasons := dry_run(graph, builder)[0]):
         raise Error(
             f"{path} cannot hold {list_reasons(reasons)}. Rewrite those ops, or use `qfx.lower`, "
             "which keeps them in PyTorch."
@@ -230,18 +239,40 @@ def export(graph: GraphModule | Lowered, path: PathLike, **options: object) -> N
         exporter.write(graph, draft)
 
 
-def save(graph: GraphModule | Lowered, path: PathLike) -> None:
-    """Write a graph to a `.qfx` file, which `load` opens without the model's source."""
-    saved.save(adopt(_graph_of(graph), "save"), path)
+def save(graph: GraphModule | Lowered | Partial, path: PathLike) -> None:
+    """Write a graph to a `.qfx` file, which `load` opens without the model's source.
+
+    A model that was quantized in parts is written too, and `load` then needs the float model.
+    """
+    if isinstance(graph, Partial):
+        parts = {name: adopt(_graph_of(part), "save") for name, part in graph.parts.items()}
+        parts_file.save(graph, parts, path)
+    else:
+        saved.save(adopt(_graph_of(graph), "save"), path)
 
 
+@overload
+def load(path: PathLike, model: None = ...) -> Module: ...
+@overload
+def load(path: PathLike, model: nn.Module) -> Module | Partial: ...
 @autocast.only({})
-def load(path: PathLike) -> Module:
-    """Read a `.qfx` file onto the CPU. No code from the file is run."""
-    return saved.load(path)
+def load(path: PathLike, model: nn.Module | None = None) -> Module | Partial:
+    """Read a `.qfx` file onto the CPU. No code from the file is run.
+
+    Args:
+        model: The float model, if it was quantized in parts. The result is a copy of it, on its
+            device, that calls the file's graphs.
+    """
+    if model is None:
+        return saved.load(path)
+    return parts_file.load(path, capturing.check_model(model))
 
 
-def _module(model: nn.Module | PathLike) -> nn.Module:
+def _module(model: Model) -> nn.Module:
+    if isinstance(model, ExportedProgram):
+        return as_model(model)
+    if isinstance(model, str | Path) and Path(model).suffix.lower() == ".pt2":
+        return as_model(read_pt2(Path(model), flat=False))
     if isinstance(model, str | Path) and Path(model).suffix.lower() == ".onnx":
         from qfx.formats.onnx_import import import_onnx  # Importing `onnx` takes most of a second.
 

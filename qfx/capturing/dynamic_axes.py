@@ -8,10 +8,14 @@ from torch.export import Dim
 from qfx.capturing.flat import Flat
 from qfx.data.calls import Call
 from qfx.errors import Error
+from qfx.ir.module import Module
 from qfx.ir.types import Anything
 
 Axes = dict[tuple[int, int], object]
 """From (index of the input tensor, axis) to a `torch.export.Dim`."""
+
+DECLARED = "qfx.declared_axes"
+"""Key in the `meta` of a program's graph: its dynamic axes stay so when it is captured again."""
 
 DynamicShapes = Mapping[str, object] | Sequence[object]
 """Each argument's dynamic axes, by its name or position, as `torch.export` takes them."""
@@ -19,12 +23,16 @@ DynamicShapes = Mapping[str, object] | Sequence[object]
 
 def named_axes(model: nn.Module, call: Call, dynamic_shapes: DynamicShapes | None) -> Axes:
     """Read `dynamic_shapes` as `torch.export` takes it. A list of axes serves for a tensor too."""
+    axes: Axes = {}
+    if isinstance(model, Module) and model.meta.get(DECLARED):
+        declared = {x.name: x.dynamic for x in model.signature.inputs}
+        names = enumerate(Flat(model, call).names)
+        axes = {(i, axis): Dim.AUTO for i, name in names for axis in declared.get(name, ())}
     if dynamic_shapes is None:
-        return {}
+        return axes
     flat = Flat(model, call)
     if not isinstance(dynamic_shapes, Mapping):
         dynamic_shapes = dict(zip(flat.arguments, dynamic_shapes, strict=False))
-    axes: Axes = {}
 
     def read(name: str, spec: Anything) -> None:
         if spec is None:

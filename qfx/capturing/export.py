@@ -11,7 +11,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from qfx.capturing import autocast, tracing
+from qfx.capturing import autocast, reference, tracing
 from qfx.capturing.dynamic_axes import Axes
 from qfx.capturing.eval_mode import evaluating
 from qfx.capturing.failure import LIBRARIES, CaptureError, explain, quiet, where
@@ -133,6 +133,7 @@ def _to_module(program: ExportedProgram, names: Sequence[str]) -> Module:
         elif spec.target in by_name:
             graph.call_function(torch.ops.aten.copy_.default, (by_name[spec.target], result))
     graph.output(outputs)
+    reference.restore(module)
     shapes.complete(module)
     prune(module)
     return module

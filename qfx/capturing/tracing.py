@@ -8,7 +8,9 @@ import torch
 from torch import nn
 from torch.fx import Graph, GraphModule, Node, traceback
 from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree
 
+from qfx.capturing.reference import STAND_INS
 from qfx.ir.edit import literal
 from qfx.ir.module import Module
 from qfx.ir.origin import modules_of
@@ -29,7 +31,10 @@ _NAMES = {getattr(torch, name): name for name in RECURRENT}
 
 
 class Tracing(TorchFunctionMode):
-    """Hides recurrent ops from export, which would unroll them. `restore` puts them back."""
+    """Hides recurrent ops from export, which would unroll them. `restore` puts them back.
+
+    Ops on quantized tensors get their stand-ins too.
+    """
 
     def __torch_function__(
         self, func: Function, types: object, args: Runtime = (), kwargs: Runtime = None
@@ -44,7 +49,7 @@ class Tracing(TorchFunctionMode):
             if torch.is_autocast_enabled(x.device.type):  # Autocast does not know our op.
                 x, *state = (y if y.dtype == dtype else y.to(dtype) for y in (x, *state))
             return tuple(torch.ops.qfx.recurrent(_NAMES[func], x, state, *args[2:]))
-        return func(*args, **(kwargs or {}))
+        return STAND_INS.get(func, func)(*args, **(kwargs or {}))
 
 
 @contextlib.contextmanager
@@ -79,9 +84,15 @@ def call(model: nn.Module, args: list[object], kwargs: dict[str, object]) -> obj
             outputs = run(model, model.signature.flatten(args, kwargs), _with_origin)
             return model.signature.unflatten(outputs, args, kwargs)
         graph = model.graph
-        if kwargs or any("val" not in node.meta for node in graph.find_nodes(op="placeholder")):
+        if any("val" not in node.meta for node in graph.find_nodes(op="placeholder")):
             return model(*args, **kwargs)
-        return graph.process_outputs(run(model, graph.process_inputs(*args), _with_origin))
+        if not kwargs:
+            return graph.process_outputs(run(model, graph.process_inputs(*args), _with_origin))
+        info = getattr(graph._codegen, "pytree_info", None)
+        inputs, spec = _pytree.tree_flatten((tuple(args), kwargs))
+        if info is None or spec != info.in_spec:
+            return model(*args, **kwargs)
+        return graph.process_outputs(run(model, inputs, _with_origin))
 
 
 def restore(graph: Graph) -> None:

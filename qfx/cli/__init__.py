@@ -63,7 +63,7 @@ def _parser() -> argparse.ArgumentParser:
         return own
 
     add = command("quantize", "Calibrate a model on data, and save it in int8.").add_argument
-    add("-o", "--output", required=True, metavar="FILE", help=".qfx, .onnx, .mxr or .engine")
+    add("-o", "--output", required=True, metavar="FILE", help=".qfx, .pt2, .onnx, .mxr or .engine")
     add("--target", default="cpu", help="cpu (the default), migraphx, tensorrt, ryzenai, …")
     add("--effort", type=int, choices=(0, 1, 2), default=1, help="how hard to recover accuracy")
     add("--exclude", action="append", default=[], metavar="GLOB", help="a module to keep in float")

@@ -14,10 +14,10 @@ from qfx.capturing.failure import CaptureError
 from qfx.capturing.recording import Recording, recording
 from qfx.capturing.varying import with_capture
 from qfx.data.batches import Batches, ShapeMismatch
-from qfx.errors import Error, summary, warn
+from qfx.errors import Error, warn
 from qfx.ir.module import Module
 from qfx.ir.origin import classes_of, modules_of
-from qfx.ir.partial import Partial
+from qfx.ir.partial import Partial, copy_of
 from qfx.ir.state import State
 from qfx.passes.quantize.annotate import NothingToQuantize
 
@@ -33,7 +33,7 @@ def quantize_parts(
         return with_capture(model, batches, dynamic_shapes, lambda graph: quantize(graph, batches))
     except CaptureError as error:
         left_out = {"": _reason(error)}
-    model = _copy(getattr(model, "_orig_mod", model))
+    model = copy_of(model)
     parts: dict[str, nn.Module] = {}
     pending, unreached = _children(model, [""]), []
     while pending:
@@ -68,16 +68,6 @@ def quantize_parts(
 
 def _reason(error: Error) -> str:
     return str(error).split("\n")[0]
-
-
-def _copy(model: nn.Module) -> nn.Module:
-    try:
-        return copy.deepcopy(model).eval().requires_grad_(False)
-    except Exception as error:  # Each class refuses in its own way.
-        raise Error(
-            f"`partial=True` works on a copy of the model, but `copy.deepcopy` fails: "
-            f"{summary(error)} Remove the attribute that cannot be copied."
-        ) from error
 
 
 def _children(model: nn.Module, parents: Iterable[str]) -> list[str]:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from qfx.engines.base import Engine, Exporter, Runner
 from qfx.engines.lowered import Lowered
+from qfx.engines.program import ProgramFile
 from qfx.errors import Error
 
 # Each class, in a module that is imported only when it is used.
@@ -18,6 +19,7 @@ _ENGINES = {
 }
 _SUFFIXES = {
     ".onnx": "onnx.file.OnnxFile",
+    ".pt2": "program.ProgramFile",
     ".mxr": "migraphx.MxrFile",
     ".engine": "tensorrt.EngineFile",
 }
@@ -41,7 +43,7 @@ def get_engine(engine: Engine | str, options: Mapping[str, object]) -> Engine:
     return _class_taking(options, _ENGINES[engine])(**options)
 
 
-def get_exporter(path: Path, options: Mapping[str, object]) -> Exporter:
+def get_exporter(path: Path, options: Mapping[str, object]) -> Exporter | ProgramFile:
     if path.suffix.lower() not in _SUFFIXES:
         raise Error(
             f"Cannot tell a format from the name {path.name!r}. End it with one of "

@@ -5,8 +5,12 @@ the graph's JSON and the raw weights instead, under the rules of a `.qfx` file: 
 and no name from the file in the generated code.
 """
 
+import collections
+import dataclasses
 import functools
+import json
 import zipfile
+from collections.abc import Iterator
 from operator import getitem
 from pathlib import Path
 
@@ -29,12 +33,21 @@ _ENUMS = {
     "as_layout": serialize._SERIALIZE_TO_TORCH_LAYOUT,
     "as_memory_format": serialize._SERIALIZE_TO_TORCH_MEMORY_FORMAT,
 }
+_CONTAINERS = {
+    f"{c.__module__}.{c.__name__}": c for c in (tuple, list, dict, collections.OrderedDict)
+}
 _KEYWORD = 2  # An argument's "kind".
 _PLAIN = ("as_int", "as_ints", "as_bool", "as_bools", "as_string")
 
 
-def read_pt2(path: Path) -> Module:
-    """The exported graph, on the CPU. It returns a tensor, or a tuple if there are several."""
+def read_pt2(path: Path, *, flat: bool = True) -> Module:
+    """The exported graph, on the CPU.
+
+    If `flat`, it takes only tensors, and returns one, or a tuple if there are several. If not, it
+    has the program's own arguments and results.
+    """
+    if not path.is_file():
+        raise Error(f"There is no file {path}. Check the path.")
     try:
         with zipfile.ZipFile(path) as archive:
             members = {info.filename.partition("/")[2]: info for info in archive.infolist()}
@@ -42,7 +55,7 @@ def read_pt2(path: Path) -> Module:
             total = sum(info.file_size for info in members.values())
             if total > limits.MAX_FILE_BYTES or max(texts, default=0) > limits.MAX_HEADER_BYTES:
                 raise limits.PastLimit(limits.BYTES)
-            return _Reader(archive, members).module
+            return _Reader(archive, members, flat).module
     except limits.PastLimit as error:
         raise Error(f"{path} is {error}. If it is a real model, export it in parts.") from None
     except Exception as error:  # Whatever a damaged archive trips over, it is the file's fault.
@@ -54,7 +67,9 @@ def read_pt2(path: Path) -> Module:
 
 
 class _Reader:
-    def __init__(self, archive: zipfile.ZipFile, members: dict[str, zipfile.ZipInfo]) -> None:
+    def __init__(
+        self, archive: zipfile.ZipFile, members: dict[str, zipfile.ZipInfo], flat: bool
+    ) -> None:
         # Any number of tensors may be views of one member.
         self.read = functools.cache(lambda name: bytearray(archive.read(members[name])))
         self.module = Module(nn.Module(), Graph())
@@ -75,9 +90,32 @@ class _Reader:
         several = Tree("tuple", tuple, tuple(range(len(outputs))), (leaf,) * len(outputs))
         result = leaf if len(outputs) == 1 else several
         signature = Signature(names, {}, dict.fromkeys(names, leaf), inputs, (), result)
+        if not flat:
+            signature = self._signature(program, inputs)
         self.graph.set_codegen(SignatureCodeGen(signature))
         self.module.recompile()
         limits.infer_shapes(self.module)
+
+    def _signature(self, program: Json, inputs: tuple[Input, ...]) -> Signature:
+        call = program["module_call_graph"][0]["signature"]
+        fields = program.get("treespec_namedtuple_fields", {})
+        given = (
+            Tree("leaf") if kind == "user_input" else Tree("constant", self._argument(x["value"]))
+            for spec in program["signature"]["input_specs"]
+            for kind, x in spec.items()
+            if kind in ("user_input", "constant_input")
+        )
+        results = (
+            Tree("leaf") if isinstance(x, Node) else Tree("constant", x)
+            for x in map(self._argument, program["graph"]["outputs"])
+        )
+        args, kwargs = _tree(call["in_spec"], given, fields).children
+        positional = tuple(map(str, call["forward_arg_names"][: len(args.children)]))
+        names = (*positional, *map(str, kwargs.keys))
+        arguments = dict(zip(names, args.children + kwargs.children, strict=True))
+        paths = [path for name, tree in arguments.items() for path in tree.paths(name)]
+        inputs = tuple(dataclasses.replace(x, name=p) for x, p in zip(inputs, paths, strict=True))
+        return Signature(names, {}, arguments, inputs, (), _tree(call["out_spec"], results, fields))
 
     def _inputs(self, specs: list[Json], values: Json) -> tuple[Input, ...]:
         payloads = {
@@ -161,6 +199,29 @@ class _Reader:
         if tag in _PLAIN and not isinstance(value, dict):
             return value
         raise ValueError(f"it has an argument of the kind {tag!r:.40}, such as control flow has")
+
+
+def _tree(text: str, leaves: Iterator[Tree], fields: Json) -> Tree:
+    """A serialized `TreeSpec`. PyTorch's own reader would import modules that it names."""
+
+    def read(spec: Json, depth: int) -> Tree:
+        limits.check(depth, limits.MAX_DEPTH, "levels of nesting")
+        if (name := spec["type"]) is None:
+            return next(leaves)
+        children = tuple(read(child, depth + 1) for child in spec["children_spec"])
+        cls = _CONTAINERS.get(name)
+        if cls in (tuple, list):
+            return Tree(cls.__name__, cls, tuple(range(len(children))), children)
+        if name == "collections.namedtuple":
+            return Tree("tuple", None, tuple(fields[spec["context"]]["field_names"]), children)
+        keys, kind = json.loads(spec["context"]), "dict"
+        if keys and isinstance(keys[0], list):  # A dataclass: its fields, and those that are None.
+            keys, kind = keys[0], "object"
+        if len(keys) != len(children):
+            raise ValueError(f"it takes or returns a {name!r:.80}, whose fields it does not name")
+        return Tree(kind, cls, tuple(keys), children)
+
+    return read(json.loads(text)[1], 0)
 
 
 def _numbers(sizes: list[Json]) -> tuple[int, ...]:

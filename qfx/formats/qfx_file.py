@@ -4,7 +4,9 @@ Loading builds the graph from data. Ops come from a fixed set, and every name th
 generated Python code is made here, never read from the file. `docs/files.md` has the format.
 """
 
+import contextlib
 import json
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import safetensors
@@ -31,10 +33,25 @@ VERSION = 2
 
 
 def save(graph: Module, path: PathLike) -> None:
+    tensors: dict[str, torch.Tensor] = {}
+    with within_limits():
+        write(serialize(graph, tensors), tensors, path)
+
+
+@contextlib.contextmanager
+def within_limits() -> Iterator[None]:
     try:
-        metadata, tensors = _serialize(graph)
+        yield
     except PastLimit as error:
         raise Error(f"This graph is {error}. Save it in parts.") from None
+
+
+def write(document: codec.Json, tensors: dict[str, torch.Tensor], path: PathLike) -> None:
+    text = json.dumps(document, separators=(",", ":"))
+    metadata = {"qfx.version": str(VERSION), "qfx.graph": text, checksum.KEY: checksum.BLANK}
+    size = sum(tensor.nbytes for tensor in tensors.values())
+    if len(json.dumps(metadata)) + 200 * len(tensors) > MAX_HEADER_BYTES or size > MAX_FILE_BYTES:
+        raise PastLimit(limits.BYTES)
     with replacing(path) as draft:
         try:
             safetensors.torch.save_file(tensors, draft, metadata)
@@ -43,17 +60,17 @@ def save(graph: Module, path: PathLike) -> None:
         checksum.seal(draft)
 
 
-def _serialize(graph: Module) -> tuple[dict[str, str], dict[str, torch.Tensor]]:
+def serialize(graph: Module, tensors: dict[str, torch.Tensor]) -> codec.Json:
+    """A graph as JSON. Its tensors are added to `tensors`."""
     limits.check_values(graph)
     limits.check_conditions(graph.signature.conditions)
     index = {node: i for i, node in enumerate(graph.graph.nodes)}
-    tensors: dict[str, torch.Tensor] = {}
     keys: dict[object, str] = {}
     entries = []
     for node in index:
         entry: dict[str, object] = {"kind": node.op}
         if node.op == "get_attr" and isinstance(tensor := attribute(graph, node), torch.Tensor):
-            entry["tensor"] = key = keys.setdefault(node.target, str(len(keys)))
+            entry["tensor"] = key = keys.setdefault(node.target, str(len(tensors)))
             tensors[key] = tensor.detach().cpu().contiguous()
         elif node.op == "call_function" and (name := codec.op_name(node.target)):
             modules = modules_of(node) if name_of(node) != node.name else [(node.name, "")]
@@ -71,37 +88,49 @@ def _serialize(graph: Module) -> tuple[dict[str, str], dict[str, torch.Tensor]]:
         entries.append(entry)
     state = State(graph)
     facts = [graph.signature, state.target, state.modules, state.notes]
-    text = json.dumps({"nodes": entries, "facts": codec.encode(facts, {})}, separators=(",", ":"))
-    metadata = {"qfx.version": str(VERSION), "qfx.graph": text, checksum.KEY: checksum.BLANK}
-    size = sum(tensor.nbytes for tensor in tensors.values())
-    if len(json.dumps(metadata)) + 200 * len(tensors) > MAX_HEADER_BYTES or size > MAX_FILE_BYTES:
-        raise PastLimit(limits.BYTES)
-    return metadata, tensors
+    return {"nodes": entries, "facts": codec.encode(facts, {})}
 
 
 def load(path: PathLike) -> Module:
-    try:
-        return _open(Path(path))
-    except PastLimit as error:
-        raise Error(f"{path} is {error}. If it is a real model, save it in parts.") from None
+    with opened(path) as (document, _, build):
+        if "parts" not in document:
+            return build(document)
+    raise Error(
+        f"{path} holds a model that was quantized in parts, and needs that model's own code. "
+        "Open it with `qfx.load(path, model)`."
+    )
 
 
-def _open(path: Path) -> Module:
-    metadata, tensors = _read(path)
-    try:
-        if first := metadata["qfx.version"] == "1":
-            checksum.check_version_1(metadata, tensors)
-        else:
-            checksum.check(path)
-        module = _build(codec.parse(metadata["qfx.graph"]), tensors)
+@contextlib.contextmanager
+def opened(
+    path: PathLike,
+) -> Iterator[tuple[codec.Json, dict[str, torch.Tensor], Callable[[codec.Json], Module]]]:
+    """Yield a file's JSON, its tensors, and a function that builds a graph from its JSON.
+
+    Whatever the block raises is reported as damage to the file.
+    """
+
+    def build(document: codec.Json) -> Module:
+        module = _build(document, tensors)
         if first:
             checksum.check_version_1_operands(module)
         return module
-    except PastLimit:
-        raise
-    except Exception as error:  # Whatever a damaged graph trips over, it is the file's fault.
-        reason = error if isinstance(error, Error | ValueError) else summary(error)
-        raise Error(f"{path} is damaged: {reason}. Copy it or save it again.") from error
+
+    try:
+        metadata, tensors = _read(Path(path))
+        try:
+            if first := metadata["qfx.version"] == "1":
+                checksum.check_version_1(metadata, tensors)
+            else:
+                checksum.check(Path(path))
+            yield codec.parse(metadata["qfx.graph"]), tensors, build
+        except PastLimit:
+            raise
+        except Exception as error:  # Whatever a damaged graph trips over, it is the file's fault.
+            reason = error if isinstance(error, Error | ValueError) else summary(error)
+            raise Error(f"{path} is damaged: {reason}. Copy it or save it again.") from error
+    except PastLimit as error:
+        raise Error(f"{path} is {error}. If it is a real model, save it in parts.") from None
 
 
 def _read(path: Path) -> tuple[dict[str, str], dict[str, torch.Tensor]]:

@@ -7,6 +7,7 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
+from torch.fx.graph import PythonCode
 from torch.fx.node import map_aggregate
 
 from qfx.errors import Error
@@ -27,6 +28,13 @@ class Module(GraphModule):
         codegen = self.graph._codegen
         assert isinstance(codegen, SignatureCodeGen)
         return codegen.signature
+
+    def recompile(self) -> PythonCode:
+        """Also give `forward` the model's parameters, to which export matches `dynamic_shapes`."""
+        code = super().recompile()
+        if isinstance(self.graph._codegen, SignatureCodeGen):
+            vars(type(self).forward)["__signature__"] = self.signature.of_forward()
+        return code
 
     def __call__(self, *args: object, **kwargs: object) -> Anything:
         if torch._C._is_any_autocast_enabled() and self.signature.own_dtypes:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 
 from torch import nn
 
+from qfx.errors import Error, summary
 from qfx.ir.types import Anything
 
 
@@ -52,3 +53,14 @@ class Partial(nn.Module):
     def train(self, mode: bool = True) -> "Partial":
         """Like a graph, it always computes as in eval mode."""
         return self
+
+
+def copy_of(model: nn.Module) -> nn.Module:
+    """The copy of a user's model that a `Partial` changes."""
+    try:
+        return copy.deepcopy(getattr(model, "_orig_mod", model)).eval().requires_grad_(False)
+    except Exception as error:  # Each class refuses in its own way.
+        raise Error(
+            f"`partial=True` works on a copy of the model, but `copy.deepcopy` fails: "
+            f"{summary(error)} Remove the attribute that cannot be copied."
+        ) from error

@@ -1,9 +1,11 @@
 """How a graph of flat tensors takes the model's own arguments and returns its own structure."""
 
 import dataclasses
+import inspect
 from collections.abc import Sequence
 
 import torch
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.graph import CodeGen
 
 from qfx.errors import Error
@@ -117,6 +119,21 @@ class Signature:
                 tree.update(given.get(name), leaves, seen)
         return self.result.build(iter(outputs))
 
+    def of_forward(self) -> inspect.Signature | None:
+        """The parameters as Python has them, or None if it could not have such names."""
+        kind = inspect.Parameter
+        kinds = dict.fromkeys(self.positional, kind.POSITIONAL_OR_KEYWORD)
+        names = dict.fromkeys([*self.positional, *self.arguments, *self.defaults])
+        try:
+            # `flatten` says which arguments are needed, so here none is.
+            own = [
+                kind(name, kinds.get(name, kind.KEYWORD_ONLY), default=self.defaults.get(name))
+                for name in names
+            ]
+            return inspect.Signature([kind("self", kind.POSITIONAL_ONLY), *own])
+        except (ValueError, TypeError, IndexError):
+            return None
+
     def show(self, condition: Condition) -> str:
         return conditions.show(condition, [x.name for x in self.inputs])
 
@@ -143,10 +160,35 @@ class SignatureCodeGen(CodeGen):
         return f"return qfx_signature.unflatten({outputs}, qfx_args, qfx_kwargs)"
 
     def process_inputs(self, *args: object) -> list[torch.Tensor]:
-        return self.signature.flatten(args, {})
+        kwargs = _keywords_of_export(self)
+        return self.signature.flatten(args[: len(args) - len(kwargs)], kwargs)
 
     def process_outputs(self, outputs: Sequence[object]) -> object:
+        if torch.compiler.is_exporting() and (mode := get_proxy_mode()):
+            # The traced nodes inherit our annotations, which `torch.export.save` cannot write.
+            for node in mode.tracer.graph.nodes:
+                custom = node.meta.pop("custom", {})
+                if others := {k: v for k, v in custom.items() if not _is_ours(v)}:
+                    node.meta["custom"] = others
         return self.signature.result.build(iter(outputs))
 
     def __deepcopy__(self, memo: object) -> "SignatureCodeGen":
         return SignatureCodeGen(self.signature)
+
+
+def _is_ours(value: object) -> bool:
+    return type(value).__module__.startswith("qfx.")
+
+
+def _keywords_of_export(codegen: CodeGen) -> dict[str, object]:
+    """The keywords that `torch.export` was given for this graph, if it is the caller.
+
+    It runs a GraphModule on an interpreter, and passes on only their values, after the positional
+    arguments. Matching those by position would swap two that were given in another order.
+    """
+    frame = inspect.currentframe() if torch.compiler.is_exporting() else None
+    while frame := frame and frame.f_back:
+        if frame.f_globals.get("__name__") == "torch.export._trace":
+            graph = getattr(frame.f_locals.get("mod"), "graph", None)
+            return frame.f_locals["kwargs"] if getattr(graph, "_codegen", None) is codegen else {}
+    return {}

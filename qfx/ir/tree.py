@@ -55,6 +55,12 @@ class Tree:
             cls = functools.partial(cls, maxlen=item.maxlen)
         return Tree(kind, cls, tuple(parts), children)
 
+    def paths(self, name: str) -> list[str]:
+        """The name of each leaf, as `of` gives it."""
+        parts = zip(self.keys, self.children, strict=True)
+        inner = [path for key, child in parts for path in child.paths(f"{name}.{key}")]
+        return [name] if self.kind == "leaf" else inner
+
     def flatten(self, item: object, name: str, leaves: list[Runtime]) -> None:
         """Append the tensors of an `item` that must have this structure."""
         if self.kind == "leaf":

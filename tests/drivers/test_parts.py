@@ -60,7 +60,7 @@ def test_both_branches_are_quantized_lowered_and_reported_in_the_models_names():
     assert "x.mean() > 0" in str(report)
     assert qfx.compare(model, lowered, batches).sqnr > 25
     with pytest.raises(qfx.Error, match="quantized in parts"):
-        qfx.save(quantized, "never.qfx")
+        qfx.export(quantized, "never.onnx")
 
 
 def test_a_branch_that_calibration_never_takes_stays_in_float_with_a_warning():

@@ -21,6 +21,7 @@ from torch.fx import GraphModule
 
 from qfx.engines import Engine, Lowered, get_engine
 from qfx.engines.cache import Recent
+from qfx.engines.dynamo import reference
 from qfx.engines.dynamo.traced import Traced
 from qfx.engines.dynamo.weights import Watch, addresses
 from qfx.errors import Error, warn
@@ -44,6 +45,7 @@ def _backend(name: str, engine: str) -> Function:
     return backend
 
 
+reference.register()  # `torch.compile` imports a backend before it traces.
 cpu = _backend("qfx", "openvino")
 migraphx = _backend("qfx_migraphx", "migraphx")
 tensorrt = _backend("qfx_tensorrt", "tensorrt")

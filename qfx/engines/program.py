@@ -1,0 +1,73 @@
+"""Writing `.pt2` files, which PyTorch loads without qfx."""
+
+import collections
+import dataclasses
+from pathlib import Path
+from typing import ClassVar
+
+import torch
+from torch.export import Dim
+
+from qfx.capturing.failure import quiet
+from qfx.errors import Error, summary
+from qfx.ir.module import Module
+from qfx.ir.signature import SignatureCodeGen
+from qfx.ir.tree import Tree
+
+
+@dataclasses.dataclass(frozen=True)
+class ProgramFile:
+    """The exporter of `.pt2` files. It has no options."""
+
+    dynamic: ClassVar[bool] = True
+
+    def builder(self) -> None:
+        """There is none, since a program holds any of PyTorch's ops as it is."""
+
+    def write(self, graph: Module, path: Path) -> None:
+        signature = graph.signature
+        if signature.state:
+            raise Error(
+                f"The model replaces {signature.inputs[signature.state[0][0]].name} in its "
+                "argument, which a .pt2 file cannot. Return the new value, or use `qfx.save`."
+            )
+        arguments = {name: _plain(tree) for name, tree in signature.arguments.items()}
+        plain = dataclasses.replace(signature, arguments=arguments, result=_plain(signature.result))
+        graph.graph.set_codegen(SignatureCodeGen(plain))
+        graph.recompile()
+        tensors, dynamic = [], torch.export.ShapesCollection()
+        for x in signature.inputs:
+            # PyTorch takes a size of 1 for a fixed one.
+            shape = [max(n, 2) if axis in x.dynamic else n for axis, n in enumerate(x.shape)]
+            tensors.append(torch.zeros(shape, dtype=x.dtype, device="cpu"))
+            dynamic[tensors[-1]] = dict.fromkeys(x.dynamic, Dim.AUTO)
+        leaves, args = iter(tensors), []
+        kwargs = {name: tree.build(leaves) for name, tree in arguments.items()}
+        for name in signature.positional:
+            if name not in kwargs:
+                break
+            args.append(kwargs.pop(name))
+        try:
+            with quiet():
+                program = torch.export.export(
+                    graph, tuple(args), kwargs, dynamic_shapes=dynamic, strict=False
+                )
+                with path.open("wb") as file:
+                    torch.export.save(program, file)
+        except OSError:
+            raise
+        except Exception as error:  # Export and its serializer refuse in many ways.
+            raise Error(
+                f"PyTorch cannot write this graph as a program: {summary(error)} Use `qfx.save`."
+            ) from error
+
+
+def _plain(tree: Tree) -> Tree:
+    """The structure in tuples, lists and dicts, since the reader may lack any other class."""
+    if tree.kind in ("leaf", "constant"):
+        return tree
+    children = tuple(map(_plain, tree.children))
+    if tree.kind in ("tuple", "list"):
+        return Tree(tree.kind, None, tuple(range(len(children))), children)
+    cls = tree.value if tree.value is collections.OrderedDict else dict
+    return Tree("dict", cls, tree.keys, children)
