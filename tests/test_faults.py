@@ -416,6 +416,13 @@ FUSED_WRONGLY = {
         Function(lambda x, a: (y := a(x)) * y, conv(bias=False)),
         IMAGE,
     ),
+    "pools after a product with as many columns as rows": lambda: (
+        Function(
+            lambda x, a, b: (F.avg_pool1d(a(x), 3, count_include_pad=False), F.max_pool1d(b(x), 3)),
+            *(nn.Linear(5, 3, bias=False) for _ in "ab"),
+        ),
+        (3, 5),
+    ),
     "attention": lambda: (nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), (24, 8)),
     "a conv without a bias that two ops read": lambda: (
         Function(

@@ -207,11 +207,11 @@ class Program:
             request = self._idle.get_nowait()
         except queue.Empty:
             request = self.compiled.create_infer_request()
-        for i, x in enumerate(inputs):
-            request.set_input_tensor(i, self._tensor(x.detach().numpy(), shared_memory=True))
-        for i, x in enumerate(outputs):
-            request.set_output_tensor(i, self._tensor(x.numpy(), shared_memory=True))
         try:
+            for i, x in enumerate(inputs):
+                request.set_input_tensor(i, self._tensor(x.detach().numpy(), shared_memory=True))
+            for i, x in enumerate(outputs):
+                request.set_output_tensor(i, self._tensor(x.numpy(), shared_memory=True))
             request.infer(share_outputs=True)
         except RuntimeError as error:  # With dynamic shapes, this is where it chooses kernels.
             raise _failure("run", error) from error

@@ -274,10 +274,14 @@ class OpenVinoBuilder(CpuBuilder):
         plain = value == 0 and _from_zero(x)
         return super().pad(x if plain else self._apart(x), before, after, value)
 
+    def max_pool(self, x: Value, window: Window) -> str:
+        """It takes the scales of a product's columns for those of channels, if they are as many."""
+        return super().max_pool(self._apart(x) if x.handle.startswith("MatMul") else x, window)
+
     def avg_pool(self, x: Value, window: Window, count_padding: bool) -> str:
         """It moves any shift past the padding, and in int8 fails on less than a vector of data."""
         sizes = zip(x.shape[1:], (x.shape[1], *window.counts(x.shape[2:])), strict=True)
-        if count_padding and not _from_zero(x):
+        if (count_padding and not _from_zero(x)) or x.handle.startswith("MatMul"):
             x = self._apart(x)
         elif x.rank == 3 or math.prod(min(p) for p in sizes if is_static(*p)) < _VECTOR:
             x = self._in_float(x)
