@@ -115,6 +115,9 @@ class Module(GraphModule):
             literals = state_dict.pop(prefix + _QPARAMS).tolist()
             for node, (scale, zero_point) in zip(nodes, literals, strict=True):
                 node.args = (node.args[0], scale, int(zero_point), *node.args[3:])
+            # Dynamo does not notice a new `forward` that it has inlined, but it does a new class.
+            cls = type(self)
+            self.__class__ = type(cls.__name__, cls.__bases__, {"__qualname__": cls.__qualname__})
             self.recompile()
         super()._load_from_state_dict(state_dict, prefix, *args)
 

@@ -65,6 +65,17 @@ def test_a_quantized_graph_is_one_program_and_follows_load_state_dict(programs):
         fast(x[:, :2])
 
 
+@pytest.mark.parametrize("wrap", [lambda graph: graph, nn.Sequential], ids=["alone", "nested"])
+def test_new_activation_scales_reach_a_compiled_graph(wrap):
+    graph, [x] = qfx.quantize(residual(), images()), images(1)
+    fast = compiled(wrap(graph))
+    fast(x)
+    other = qfx.quantize(residual(), [2 * x for x in images()])
+    graph.load_state_dict(other.state_dict())
+    assert torch.equal(fast(x), qfx.lower(other)(x))
+    assert torch.equal(copy.deepcopy(graph)(x), other(x))
+
+
 def test_new_batch_sizes_share_a_capture(programs):
     model = linear()
     fast = compiled(model)
