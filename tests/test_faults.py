@@ -467,6 +467,15 @@ def test_a_shift_for_each_row_after_a_linear_layer_holds_at_every_batch_size():
     assert min(sqnr(graph(x), lowered(x)) for x in batches) > 60
 
 
+def test_a_16_bit_q_saturates_on_openvino():
+    target = dataclasses.replace(qfx.get_target("cpu"), activation=qfx.Spec(dtype=torch.uint16))
+    graph, x = (
+        qfx.quantize(nn.Sequential(conv(), conv()), data(IMAGE), target=target),
+        data(IMAGE, 9)[0],
+    )
+    assert sqnr(graph(x), qfx.lower(graph, verify=False)(x)) > 70
+
+
 def test_a_clamp_between_two_grids_keeps_its_exact_bounds():
     model = nn.Sequential(nn.Linear(6, 6), nn.Hardtanh(), nn.Linear(6, 6))
     forward = Function(lambda x, m: (m[2](m[1](y := m[0](x))), y), model)

@@ -14,6 +14,7 @@ from qfx.ir.spec import Spec
 from qfx.observers import make_observer
 from qfx.targets import get_target
 from tests.models import Function, count, residual, sqnr, with_statistics
+from tests.testing.engines import NO_KERNEL
 
 onnxruntime = pytest.importorskip("onnxruntime")
 aten = torch.ops.aten
@@ -166,6 +167,8 @@ def test_replacing_a_sigmoid_is_said_and_can_be_declined():
     assert count(qfx.quantize(model, x, target="ryzenai", exclude="1"), aten.silu.default) == 1
 
 
+# OpenVINO drops the 16-bit Qs of an NPU's file, so it does not saturate, and `export` says so.
+@pytest.mark.filterwarnings("ignore:On openvino, the exported file is wrong:qfx.Warning", NO_KERNEL)
 @pytest.mark.parametrize(
     ("target", "activation", "weight", "least"),
     [("ryzenai-int8", "uint8", "int8", 35), ("ryzenai-int16", "uint16", "int16", 75)],

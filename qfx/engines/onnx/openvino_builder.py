@@ -111,6 +111,9 @@ class OpenVinoBuilder(CpuBuilder):
         It fails if they then meet, as after a ReLU that was never active. A Q that is a kernel of
         its own reads only the first channel's. And it crashes on two Qs after a concatenation.
         """
+        if grid.format.bits > 8 and grid.axis is None:  # It drops such a Q, and its saturation.
+            clipped = self.activation("clip", x, *map(float, grid.limits(x.shape)))
+            x = Value(lambda: clipped, x.shape, x.dtype)
         unsafe = x.handle in self._unfusable or self._is_rejoined(x.handle)
         tiny = grid.scale.min() < torch.finfo().eps
         return super().quantize(self._apart(x) if unsafe or tiny else x, grid)
