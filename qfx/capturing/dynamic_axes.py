@@ -1,6 +1,7 @@
 """Which axes of the inputs take any size: those that the user names, and those that vary."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from typing import TypeGuard
 
 from torch import nn
 from torch.export import Dim
@@ -21,10 +22,21 @@ DynamicShapes = Mapping[str, object] | Sequence[object]
 """Each argument's dynamic axes, by its name or position, as `torch.export` takes them."""
 
 
+def is_program(model: nn.Module) -> TypeGuard[Module]:
+    return isinstance(model, Module) and DECLARED in model.meta
+
+
 def named_axes(model: nn.Module, call: Call, dynamic_shapes: DynamicShapes | None) -> Axes:
     """Read `dynamic_shapes` as `torch.export` takes it. A list of axes serves for a tensor too."""
     axes: Axes = {}
-    if isinstance(model, Module) and model.meta.get(DECLARED):
+    if is_program(model):
+        try:
+            model.signature.flatten(call.args, call.kwargs)
+        except Error as error:
+            raise Error(
+                f"The data does not fit the program. {str(error).split('. ')[0]}. Pass data like "
+                "its example, or export it with `dynamic_shapes=` for the axes that vary."
+            ) from None
         declared = {x.name: x.dynamic for x in model.signature.inputs}
         names = enumerate(Flat(model, call).names)
         axes = {(i, axis): Dim.AUTO for i, name in names for axis in declared.get(name, ())}

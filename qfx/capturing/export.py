@@ -50,18 +50,30 @@ def export(flat: Flat, axes: Axes) -> Module:
         for sizes in [zip(x.shape, traced.shape, strict=True)]
     )
     earlier = flat.model.signature if isinstance(flat.model, Module) else None
-    if earlier and [x.name for x in earlier.inputs] == flat.names:
-        assumed = tuple(dict.fromkeys([*earlier.conditions, *assumed]))
+    if earlier and sorted(x.name for x in earlier.inputs) == sorted(flat.names):
+        places = [flat.names.index(x.name) for x in earlier.inputs]
+        kept = [_renumbered(condition, places) for condition in earlier.conditions]
+        assumed = tuple(dict.fromkeys([*kept, *assumed]))
     defaults = Parameters.of(flat.model).defaults
     defaults = {name: value for name, value in defaults.items() if isinstance(value, _SIMPLE)}
     own_dtypes = bool(run.autocasts or (earlier and earlier.own_dtypes))
+    names = earlier.file_names if earlier else getattr(flat.model, "qfx_file_names", {})
     arguments = (flat.positional, defaults, flat.arguments, inputs)
-    signature = Signature(*arguments, assumed, run.result, run.state, own_dtypes)
+    signature = Signature(*arguments, assumed, run.result, run.state, own_dtypes, names)
     graph.graph.set_codegen(SignatureCodeGen(signature))
     known = State(flat.model).modules if isinstance(flat.model, torch.fx.GraphModule) else {}
     State(graph).modules = known or classes_of(flat.model)
     graph.recompile()
     return graph.eval()
+
+
+def _renumbered(condition: Condition, places: Sequence[int]) -> Condition:
+    """The condition for inputs in another order, as keywords may be."""
+    if isinstance(condition, int | float):
+        return condition
+    if condition[0] == "size":
+        return ("size", places[condition[1]], condition[2])
+    return (condition[0], *(_renumbered(part, places) for part in condition[1:]))
 
 
 def _trace(flat: Flat, tensors: list[torch.Tensor], axes: Axes) -> ExportedProgram:

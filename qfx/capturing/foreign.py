@@ -11,6 +11,7 @@ from torch.utils import _pytree
 
 from qfx.capturing.dynamic_axes import Axes
 from qfx.capturing.model import capture
+from qfx.capturing.reference import is_reference
 from qfx.data.calls import Call
 from qfx.errors import Error
 from qfx.ir import origin
@@ -33,6 +34,11 @@ def adopt(graph: object, verb: str) -> Module:
         )
     if isinstance(graph, ExportedProgram):
         graph = graph.module()
+    if is_reference(graph):
+        raise Error(
+            f"`qfx.{verb}` needs shapes, which `convert_to_reference_fx` does not record. Pass "
+            "`qfx.capture(graph, example)`."
+        )
     nodes = graph.graph.find_nodes(op="placeholder") if isinstance(graph, GraphModule) else []
     if not (isinstance(graph, GraphModule) and nodes) or any(
         "val" not in node.meta for node in nodes

@@ -8,7 +8,7 @@ from torch import nn
 from torch.export import Dim
 
 from qfx.capturing import autocast, tracing
-from qfx.capturing.dynamic_axes import Axes
+from qfx.capturing.dynamic_axes import Axes, is_program
 from qfx.capturing.eval_mode import evaluating
 from qfx.capturing.export import export
 from qfx.capturing.failure import quiet
@@ -77,8 +77,10 @@ def _with_batch_of_one(graph: Module, flat: Flat, batched: list[int]) -> Module:
         signature = dataclasses.replace(signature, conditions=(*signature.conditions, larger))
         graph.graph.set_codegen(SignatureCodeGen(signature))
         graph.recompile()
-    for condition in signature.conditions:
-        if len(conditions.sizes_in(condition)) == 1:  # That inputs must match is no surprise.
+    # That inputs must match is no surprise, and nor is what a program already demanded.
+    known = flat.model.signature.conditions if is_program(flat.model) else ()
+    for condition in signature.conditions[len(known) :]:
+        if len(conditions.sizes_in(condition)) == 1:
             warn(f"The model's code makes its graph hold only where {signature.show(condition)}.")
     return graph
 

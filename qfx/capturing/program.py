@@ -7,6 +7,7 @@ from torch import nn
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from qfx.capturing.constraints import constrained
 from qfx.capturing.dynamic_axes import DECLARED
 from qfx.capturing.foreign import adopt
 from qfx.errors import Error
@@ -21,9 +22,11 @@ from qfx.ir.edit import (
     operand,
     prune,
     replace,
+    value_of,
 )
 from qfx.ir.module import Module
 from qfx.ir.origin import class_name, describe, modules_of
+from qfx.ir.signature import Signature, SignatureCodeGen
 from qfx.ir.state import State
 from qfx.ir.types import Op
 
@@ -41,6 +44,8 @@ _FIRST_RESULT: dict[object, Op] = {
 def as_model(program: ExportedProgram | Module) -> Module:
     """A program, or the graph just read from its file, in the ops that a module is captured to."""
     graph = adopt(program, "quantize")
+    if isinstance(program, ExportedProgram):
+        graph.graph.set_codegen(SignatureCodeGen(_signature(program, graph.signature)))
     State(graph).modules = _classes(graph)
     graph.meta[DECLARED] = True
     for node in list(graph.graph.nodes):
@@ -49,6 +54,21 @@ def as_model(program: ExportedProgram | Module) -> Module:
     prune(graph)
     shapes.complete(graph)
     return graph
+
+
+def _signature(program: ExportedProgram, signature: Signature) -> Signature:
+    own = program.graph_signature.user_inputs
+    values = [value_of(x) for x in program.graph.find_nodes(op="placeholder") if x.name in own]
+    symbols = {
+        (i, axis): str(size.node.expr)
+        for i, value in enumerate(filter(torch.is_tensor, values))
+        for axis, size in enumerate(value.shape)
+        if axis in signature.inputs[i].dynamic
+    }
+    ranges = {
+        str(k): (float(x.lower), float(x.upper)) for k, x in program.range_constraints.items()
+    }
+    return constrained(signature, symbols, ranges, getattr(program, "_guards_code", ()))
 
 
 def _classes(graph: Module) -> dict[str, tuple[str, ...]]:

@@ -19,6 +19,7 @@ from qfx.ir.tree import Tree
 class ProgramFile:
     """The exporter of `.pt2` files. It has no options."""
 
+    name: ClassVar[str] = "A .pt2 file"
     dynamic: ClassVar[bool] = True
 
     def builder(self) -> None:

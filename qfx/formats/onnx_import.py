@@ -75,6 +75,7 @@ class OnnxModel(nn.Module):
 
     Attributes:
         inputs: By the name of the parameter of `forward`.
+        qfx_file_names: For the `Signature` of the graph that is captured from it.
     """
 
     def __init__(self, graph: onnx.GraphProto, path: Path) -> None:
@@ -90,6 +91,8 @@ class OnnxModel(nn.Module):
         for x in graph.input:
             if x.name not in constants:
                 self.inputs[_identifier(x.name, self.inputs)] = _declared(x)
+        self.qfx_file_names = dict[str | int, str](enumerate(self._outputs))
+        self.qfx_file_names.update((name, x.name) for name, x in self.inputs.items())
         data, sizes = {x.name for x in self.inputs.values()}, set[str]()
         for node in graph.node:
             given = set(node.input) - {""}

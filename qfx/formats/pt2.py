@@ -9,6 +9,8 @@ import collections
 import dataclasses
 import functools
 import json
+import math
+import re
 import zipfile
 from collections.abc import Iterator
 from operator import getitem
@@ -20,9 +22,11 @@ from torch._export.serde import serialize
 from torch.fx import Graph, Node
 from torch.fx.node import Argument
 
+from qfx.capturing.constraints import constrained
 from qfx.errors import Error, summary
 from qfx.formats import codec, limits
 from qfx.formats.codec import Json
+from qfx.ir import conditions
 from qfx.ir.edit import store
 from qfx.ir.module import Module
 from qfx.ir.signature import Input, Signature, SignatureCodeGen
@@ -74,7 +78,8 @@ class _Reader:
         self.read = functools.cache(lambda name: bytearray(archive.read(members[name])))
         self.module = Module(nn.Module(), Graph())
         self.graph, self.nodes = self.module.graph, dict[str, Node]()
-        program = codec.parse(self.read("models/model.json"))["graph_module"]
+        document = codec.parse(self.read("models/model.json"))
+        program = document["graph_module"]
         body, specs = program["graph"], program["signature"]
         count = sum(max(len(x["outputs"]), 1) for x in body["nodes"]) + len(specs["input_specs"])
         limits.check_nodes(count)
@@ -91,7 +96,7 @@ class _Reader:
         result = leaf if len(outputs) == 1 else several
         signature = Signature(names, {}, dict.fromkeys(names, leaf), inputs, (), result)
         if not flat:
-            signature = self._signature(program, inputs)
+            signature = _with_constraints(self._signature(program, inputs), inputs, document)
         self.graph.set_codegen(SignatureCodeGen(signature))
         self.module.recompile()
         limits.infer_shapes(self.module)
@@ -152,7 +157,9 @@ class _Reader:
         return flat.as_strided(sizes, _numbers(meta["strides"]), meta["storage_offset"]["as_int"])
 
     def _call(self, entry: Json) -> None:
-        op = codec.op_named(entry["target"].removeprefix("torch.ops."), in_place=True)
+        op = codec.op_named(
+            re.sub(r"^(torch\.ops\.|_(?=operator\.))", "", entry["target"]), in_place=True
+        )
         schema = getattr(op, "_schema", None)
         if len(entry["inputs"]) > max(len(schema.arguments) if schema else 0, 3):
             raise ValueError(f"it gives {op} too many arguments")
@@ -199,6 +206,25 @@ class _Reader:
         if tag in _PLAIN and not isinstance(value, dict):
             return value
         raise ValueError(f"it has an argument of the kind {tag!r:.40}, such as control flow has")
+
+
+def _with_constraints(signature: Signature, inputs: tuple[Input, ...], document: Json) -> Signature:
+    values, symbols = document["graph_module"]["graph"]["tensor_values"], {}
+    for i, x in enumerate(inputs):
+        for axis in x.dynamic:
+            text = values[x.name]["sizes"][axis]["as_expr"]["expr_str"]
+            symbols[i, axis] = match[1] if (match := re.match(r"Symbol\('(\w+)'", text)) else text
+    ranges = {
+        name: (x["min_val"] or 0, x["max_val"] or math.inf)
+        for name, x in document["range_constraints"].items()
+    }
+    guards = document.get("guards_code", [])
+    limits.check(len(guards), limits.MAX_TERMS, "terms in its conditions on sizes")
+    signature = constrained(signature, symbols, ranges, guards)
+    limits.check_conditions(signature.conditions)
+    if not all(conditions.evaluate(c, [x.shape for x in inputs]) for c in signature.conditions):
+        raise ValueError("its own example fails its conditions on sizes")
+    return signature
 
 
 def _tree(text: str, leaves: Iterator[Tree], fields: Json) -> Tree:

@@ -59,6 +59,7 @@ class Signature:
         state: Pairs of an input and the output that takes its place in the caller's argument,
             such as a cache's keys.
         own_dtypes: Whether the model set autocast itself, so that the caller's must not apply.
+        file_names: What an ONNX file called each input, by its name, and each output, by its index.
     """
 
     positional: tuple[str, ...]
@@ -69,6 +70,7 @@ class Signature:
     result: Tree
     state: tuple[tuple[int, int], ...] = ()
     own_dtypes: bool = False
+    file_names: dict[str | int, str] = dataclasses.field(default_factory=dict)
 
     def flatten(self, args: Sequence[object], kwargs: dict[str, object]) -> list[torch.Tensor]:
         """The graph's inputs for a call, once it is certain that the graph is right for them."""

@@ -1,6 +1,6 @@
 """What a comparison means, and what to try next, in plain words."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from qfx.report.inspection import Inspection
 from qfx.report.layers import LayerError
@@ -19,6 +19,23 @@ def on_accuracy(sqnr: float) -> str:
     if sqnr >= _FAIR:
         return f"{error}: more than int8 needs to lose. Check your own metric."
     return f"{error}: too large to trust."
+
+
+def on_parts(parts: Mapping[str, float]) -> str:
+    """For outputs that cannot be compared value by value."""
+    own = "Judge the results with `metric=`."
+    if not parts:
+        return f"The outputs' sizes depend on the data, so they have no SQNR. {own}"
+    worst = min(parts, key=parts.__getitem__)
+    verdict = on_accuracy(parts[worst])
+    return (
+        "Where a model sorts or selects its results, they cannot be compared value by value. "
+        f"{own} In the least exact part, {worst!r}, t{verdict[1:]}"
+    )
+
+
+def is_poor(sqnr: float) -> bool:
+    return sqnr < _FAIR
 
 
 def on_speed(report: Inspection, gain: float) -> str:

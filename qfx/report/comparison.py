@@ -1,33 +1,45 @@
 """A quantized model against its float model: how close, how small and how fast."""
 
+import contextlib
 import dataclasses
 import functools
 import math
 import statistics
 import warnings
 from collections.abc import Callable
+from typing import SupportsFloat
 
 import torch
 from torch import nn
+from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from qfx import errors
 from qfx.capturing import autocast
 from qfx.capturing.eval_mode import evaluating
 from qfx.capturing.foreign import adopt
 from qfx.capturing.model import capture
+from qfx.capturing.program import as_model
 from qfx.data.batches import Batches, Data
 from qfx.data.calls import Call, Inputs
 from qfx.engines import Lowered
+from qfx.engines.deferred import Deferred
 from qfx.formats.atomic import PathLike, check_writable, replacing
+from qfx.ir.edit import value_of
+from qfx.ir.partial import Partial
+from qfx.ir.types import Anything
 from qfx.passes import Pipeline
 from qfx.passes.rewrite import sequences
 from qfx.report import advice, html
+from qfx.report.agreement import Agreement, part_noise, score, scores_a_model
 from qfx.report.inspection import Inspection, inspect, megabytes, table, weight_bytes
 from qfx.report.layers import LayerError, layer_errors
-from qfx.report.noise import Noise, paired_outputs
+from qfx.report.noise import paired_results
 from qfx.report.timing import interleaved
 
-_LAYER_SAMPLES = 4
+Metric = Callable[[Anything, Anything], SupportsFloat] | Callable[[nn.Module], SupportsFloat]
+
+_LAYER_SAMPLES, _SHOWN_PARTS = 4, 6
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,17 +47,23 @@ class Comparison:
     """What `qfx.compare` found. Print it, `save` it as a web page, or show it in a notebook.
 
     Attributes:
-        sqnr: Of all float outputs, in dB.
+        sqnr: Of all float outputs but the `differing` ones, in dB. None if that leaves none.
         top1_agreement: How often both models rank the same class first. None unless the first
             output is (sample, class).
         float_size: The bytes of the float model's weights.
         latency, float_latency: Seconds for the first batch, quantized and in PyTorch's float.
         engine_float_latency: The same for the float model on the quantized model's engine.
+        cosine: The mean cosine similarity of each sample's first such output.
+        metric: The user's metric: of the quantized model, or its mean over the two models' results.
+        float_metric: The float model's, for a metric that takes one model.
+        differing: The outputs whose shapes differ, as a detector's do, each with how many rows the
+            float and the quantized model gave.
+        parts: For a model in parts, each part's SQNR on the inputs that the float model gives it.
     """
 
     inspection: Inspection
     samples: int
-    sqnr: float
+    sqnr: float | None
     top1_agreement: float | None
     float_size: int
     batch_size: int
@@ -53,6 +71,11 @@ class Comparison:
     float_latency: float
     engine_float_latency: float | None
     _layers: Callable[[], list[LayerError]] = dataclasses.field(repr=False, compare=False)
+    cosine: float | None = None
+    metric: float | None = None
+    float_metric: float | None = None
+    differing: dict[str, tuple[int, int]] = dataclasses.field(default_factory=dict, hash=False)
+    parts: dict[str, float] = dataclasses.field(default_factory=dict, hash=False)
 
     @property
     def size(self) -> int:
@@ -64,16 +87,26 @@ class Comparison:
         return self._layers()
 
     def to_dict(self) -> dict[str, object]:
-        names = [field.name for field in dataclasses.fields(self)[1:-1]]
+        names = [field.name for field in dataclasses.fields(self)[1:] if field.repr]
         facts = {name: getattr(self, name) for name in names} | {"verdict": self._verdict()}
         return facts | self.inspection.to_dict()
 
     def rows(self) -> list[tuple[str, str]]:
         agreement = "" if self.top1_agreement is None else f"{self.top1_agreement:.1%}"
         floats = {"PyTorch": self.float_latency, self.inspection.engine: self.engine_float_latency}
+        baseline = "" if self.float_metric is None else f", from {self.float_metric:.4g} in float"
+        sqnr = "none" if self.sqnr is None else f"{self.sqnr:.1f} dB"
+        parts = sorted(self.parts.items(), key=lambda part: part[1])[:_SHOWN_PARTS]
         rows = [
-            ("SQNR", f"{self.sqnr:.1f} dB on {self.samples} samples"),
+            ("your metric", "" if self.metric is None else f"{self.metric:.4g}{baseline}"),
+            ("SQNR", f"{sqnr} on {self.samples} samples"),
+            ("cosine", "" if self.cosine is None else f"{self.cosine:.5f}"),
             ("top-1 agreement", agreement),
+            *(
+                ("other shapes" * (i == 0), f"{name}: {ours} rows, from {theirs} in float")
+                for i, (name, (theirs, ours)) in enumerate(self.differing.items())
+            ),
+            *(("worst parts" * (i == 0), f"{p}: {db:.1f} dB") for i, (p, db) in enumerate(parts)),
             ("size", f"{megabytes(self.size)}, from {megabytes(self.float_size)} in float"),
             ("latency", f"{self.latency * 1e3:.2f} ms for a batch of {self.batch_size}"),
             *(
@@ -96,54 +129,89 @@ class Comparison:
             draft.write_text(page, encoding="utf-8")
 
     def _repr_html_(self) -> str:
-        steps = advice.next_steps(self.inspection, self.sqnr, self.layers)
+        sqnr = min(self.parts.values(), default=math.inf) if self.sqnr is None else self.sqnr
+        steps = advice.next_steps(self.inspection, sqnr, self.layers)
         verdict = " ".join(self._verdict())
         return html.fragment(self.inspection, self.layers, self.rows(), verdict, steps)
 
     def _verdict(self) -> list[str]:
         gain = min(self.float_latency, self.engine_float_latency or math.inf) / self.latency
-        return [advice.on_accuracy(self.sqnr), advice.on_speed(self.inspection, gain)]
+        accuracy = [] if self.sqnr is None else [advice.on_accuracy(self.sqnr)]
+        if self.sqnr is None or (self.parts and advice.is_poor(self.sqnr)):
+            accuracy.append(advice.on_parts(self.parts))
+        return [*accuracy, advice.on_speed(self.inspection, gain)]
 
 
 @autocast.only({})
 def compare(
-    model: nn.Module, quantized: nn.Module, batches: Data, *, inputs: Inputs | None = None
+    model: nn.Module | ExportedProgram,
+    quantized: nn.Module,
+    batches: Data,
+    *,
+    inputs: Inputs | None = None,
+    metric: Metric | None = None,
 ) -> Comparison:
     """Run a float model and its Q/DQ graph, or better its lowered module, on the same data.
 
     Use data that the model was not calibrated on. `batches` and `inputs` are as for `quantize`.
+
+    Args:
+        metric: Your own measure. `metric(float_result, quantized_result)` is averaged over the
+            batches. `metric(model)`, as a `Budget` takes it, is called on each of the two models.
     """
-    inspection = inspect(quantized)
-    noise, samples, agreed, ranked = Noise(), 0, 0, 0
-    kept: list[Call] = []
+    model = as_model(model) if isinstance(model, ExportedProgram) else model
     data = Batches(batches, model, inputs, purpose="comparison")
-    for call, expected, actual in paired_outputs(model, quantized, data):
-        noise.add(expected, actual)
-        samples += call.size()
-        scores = expected[0]
-        if scores.is_floating_point() and scores.ndim == 2 and scores.shape[1] > 1:
-            agreed += int((scores.argmax(1) == actual[0].argmax(1)).sum())
-            ranked += len(scores)
-        if sum(one.size() for one in kept) < _LAYER_SAMPLES:
-            kept.append(call.map(torch.clone))
+    if isinstance(quantized, Deferred):
+        next(iter(data)).outputs(quantized)
+    inspection = inspect(quantized)
+    graph = quantized.graph if isinstance(quantized, Lowered) else quantized
+    of_models = metric is not None and scores_a_model(metric)
+    agreement, samples, total = Agreement(_sizes_vary(graph)), 0, 0.0
+    kept: list[Call] = []
+    with (
+        part_noise(model, quantized.parts if isinstance(quantized, Partial) else {}) as parts,
+        contextlib.closing(paired_results(model, quantized, data)) as results,
+    ):
+        for call, expected, actual in results:
+            agreement.add(expected, actual, call.size())
+            samples += call.size()
+            if metric is not None and not of_models:
+                total += score(metric, expected, actual) * call.size()
+            if sum(one.size() for one in kept) < _LAYER_SAMPLES:
+                kept.append(call.map(torch.clone))
+    own, baseline = None if metric is None else total / max(samples, 1), None
     with evaluating(model), evaluating(quantized):
+        if metric is not None and of_models:
+            own, baseline = score(metric, quantized), score(metric, model)
         contenders = {"int8": quantized, "float": model, **_engine_float(model, quantized, kept[0])}
         timed = kept[0].map(torch.clone)
         times = interleaved({name: functools.partial(timed, m) for name, m in contenders.items()})
     latency = {name: statistics.median(medians) for name, medians in times.items()}
-    graph = quantized.graph if isinstance(quantized, Lowered) else quantized
     return Comparison(
         inspection=inspection,
         samples=samples,
-        sqnr=noise.sqnr,
-        top1_agreement=agreed / ranked if ranked else None,
+        sqnr=agreement.sqnr,
+        top1_agreement=agreement.top1,
         float_size=weight_bytes(model),
         batch_size=timed.size(),
         latency=latency["int8"],
         float_latency=latency["float"],
         engine_float_latency=latency.get("engine"),
         _layers=lambda: _layer_errors(model, graph, kept),
+        cosine=agreement.cosine,
+        metric=own,
+        float_metric=baseline,
+        differing=agreement.differing,
+        parts={path: noise.sqnr for path, noise in parts.items()},
     )
+
+
+def _sizes_vary(graph: nn.Module) -> bool:
+    """Whether the outputs' sizes may depend on the inputs' values."""
+    if not isinstance(graph, torch.fx.GraphModule):
+        return isinstance(graph, Partial)
+    values = map(value_of, graph.graph.output_node().all_input_nodes)
+    return any(free_unbacked_symbols(x) for x in values if isinstance(x, torch.Tensor))
 
 
 def _engine_float(model: nn.Module, quantized: nn.Module, call: Call) -> dict[str, nn.Module]:

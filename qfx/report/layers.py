@@ -76,7 +76,10 @@ def layer_errors(model: nn.Module, graph: Module, call: Call) -> list[LayerError
         alone = _values(graph, call, fed, needed)
         changed = _reachable(twin.users, lambda x: x.users)
         after = _values(reference, call, exact | {twin: alone[node]}, changed)
-        sensitivity = Noise().add([exact[x] for x in outputs], [after[x] for x in outputs]).sqnr
+        ends = [exact[x] for x in outputs], [after[x] for x in outputs]
+        if any(torch.is_tensor(a) and a.shape != b.shape for a, b in zip(*ends, strict=True)):
+            ends = [exact[twin]], [alone[node]]  # Its error changed which results are selected.
+        sensitivity = Noise().add(*ends).sqnr
         work = multiply_adds(node, example_shape)
         shown = _histogram(alone[operands[0][0]], Grid.of(operand(node)))
         errors.append(LayerError(name_of(node), op_name(node), work, sqnr, sensitivity, *shown))

@@ -1,14 +1,19 @@
 """Running two models on the same data, and measuring how far their outputs differ."""
 
+import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 
+import torch
 from torch import Tensor, nn
 
 from qfx.capturing.eval_mode import evaluating
 from qfx.data.batches import Batches, blaming
 from qfx.data.calls import Call
 from qfx.errors import Error
+from qfx.ir.tree import tensors_in
+
+DIFFERENT_SHAPES = "The two models' outputs differ in shape. Pass a model and its copy."
 
 
 class Noise:
@@ -37,18 +42,28 @@ class Noise:
         return 10 * math.log10(self.signal / self.error) if usable else -math.inf
 
 
-def paired_outputs(
+def paired_results(
     model: nn.Module | None, other: nn.Module, batches: Batches
-) -> Iterator[tuple[Call, list[Tensor], list[Tensor]]]:
-    """Yield each call, `model`'s outputs (none without one) and `other`'s.
+) -> Generator[tuple[Call, object, object], None, None]:
+    """Yield each call, `model`'s result (None without one) and `other`'s.
 
     Both are in eval mode, without gradients, until the loop over this ends.
     """
     with evaluating(nn.ModuleList([other] if model is None else [model, other])):
         for index, call in enumerate(batches):
             with blaming(f"{batches.purpose.title()} batch {index}"):
-                expected = [] if model is None else call.outputs(model)
-                actual = call.outputs(other)
+                expected = None if model is None else call.map(torch.clone)(model)
+                actual = call.map(torch.clone)(other)
+            yield call, expected, actual
+
+
+def paired_outputs(
+    model: nn.Module | None, other: nn.Module, batches: Batches
+) -> Iterator[tuple[Call, list[Tensor], list[Tensor]]]:
+    """The same, with the tensors in each result, which must have the same shapes."""
+    with contextlib.closing(paired_results(model, other, batches)) as results:
+        for call, *pair in results:
+            expected, actual = map(tensors_in, pair)
             if model is not None and [x.shape for x in expected] != [x.shape for x in actual]:
-                raise Error("The two models' outputs differ in shape. Pass a model and its copy.")
+                raise Error(DIFFERENT_SHAPES)
             yield call, expected, actual

@@ -65,7 +65,29 @@ def test_a_program_is_quantized_as_its_module_is(case, core, file, tmp_path):
     assert list(actual) == ["scores", "features"]
     assert Noise().add(q(**other).values(), actual.values()).sqnr > 60
     kept = qfx.quantize(program, data, effort=0, exclude=["blocks", nn.Linear])
+    assert file or qfx.compare(program, kept, data).sqnr > 25
     assert float_layers(kept) == ["blocks.0", "head", "mix"]
+
+
+class Branches(nn.Linear):
+    def forward(self, x, y):
+        z = super().forward(x.reshape(x.shape[0] * x.shape[1], 4))
+        return z + y.sum() if x.shape[1] % 2 == 0 else z
+
+
+@pytest.mark.parametrize("file", [False, True])
+def test_a_programs_constraints_on_sizes_are_kept(file, tmp_path):
+    model, x, y = Branches(4, 4), torch.randn(2, 6, 4), torch.randn(5)
+    axes = ({0: Dim.AUTO, 1: Dim.AUTO}, {0: Dim("n", min=4, max=9)})
+    program = torch.export.export(model, (x, y), dynamic_shapes=axes)
+    torch.export.save(program, tmp_path / "m.pt2")
+    graph = qfx.capture(tmp_path / "m.pt2" if file else program, {"y": y, "x": x})
+    torch.testing.assert_close(graph(x[:, :4], y[:4]), model(x[:, :4], y[:4]))
+    for wrong in [(x[:, :5], y), (x, y[:3]), (x, y.repeat(2))]:
+        with pytest.raises(qfx.Error, match="holds only where"):
+            graph(*wrong)
+    with pytest.raises(qfx.Error, match="does not fit the program"):
+        qfx.quantize(program, [(x[:, :5], y)])
 
 
 def test_a_program_in_training_mode_is_refused():

@@ -14,6 +14,7 @@ from torch.fx import Node
 
 from qfx.converters import Builder, Network, build
 from qfx.engines.onnx.builder import OnnxBuilder
+from qfx.engines.onnx.names import rename
 from qfx.engines.onnx.openvino_builder import OpenVinoBuilder
 from qfx.engines.verify import unexplained_sqnr
 from qfx.errors import summary, warn
@@ -48,7 +49,9 @@ class OnnxFile:
         # Compilers for NPUs and GPUs match plain Q/DQ patterns, which the workarounds would hide.
         for_openvino = State(graph).engine == "openvino"
         builder = OpenVinoBuilder("ONNX", saturates=False) if for_openvino else self.builder()
-        path.write_bytes(build(graph, builder).SerializeToString())
+        model = build(graph, builder)
+        rename(model.graph, graph.signature)
+        path.write_bytes(model.SerializeToString())
         if self.verify:
             _verify(graph, path)
 
