@@ -33,6 +33,7 @@ def capture(
     model: nn.Module, call: Call, axes: Axes | None = None, *, batch: bool = True
 ) -> Module:
     """Capture one call, for any size on `axes`, and for any batch size if `batch` is set."""
+    batch = batch and not is_program(model)  # A program has said which of its axes vary.
     try:
         with autocast.only({}):
             return _with_dynamic_batch(
@@ -77,10 +78,8 @@ def _with_batch_of_one(graph: Module, flat: Flat, batched: list[int]) -> Module:
         signature = dataclasses.replace(signature, conditions=(*signature.conditions, larger))
         graph.graph.set_codegen(SignatureCodeGen(signature))
         graph.recompile()
-    # That inputs must match is no surprise, and nor is what a program already demanded.
-    known = flat.model.signature.conditions if is_program(flat.model) else ()
-    for condition in signature.conditions[len(known) :]:
-        if len(conditions.sizes_in(condition)) == 1:
+    for condition in signature.conditions:
+        if len(conditions.sizes_in(condition)) == 1:  # That inputs must match is no surprise.
             warn(f"The model's code makes its graph hold only where {signature.show(condition)}.")
     return graph
 

@@ -38,6 +38,7 @@ _FIRST_RESULT: dict[object, Op] = {
     aten.max_pool2d_with_indices.default: aten.max_pool2d.default,
     aten.max_pool3d_with_indices.default: aten.max_pool3d.default,
     aten.native_layer_norm.default: aten.layer_norm.default,
+    aten.native_group_norm.default: aten.group_norm.default,
 }
 
 
@@ -48,6 +49,7 @@ def as_model(program: ExportedProgram | Module) -> Module:
         graph.graph.set_codegen(SignatureCodeGen(_signature(program, graph.signature)))
     State(graph).modules = _classes(graph)
     graph.meta[DECLARED] = True
+    prune(graph)  # A file names each result of an op, also those that nothing reads.
     for node in list(graph.graph.nodes):
         _check_eval_mode(node)
         _recompose(node)
@@ -60,7 +62,7 @@ def _signature(program: ExportedProgram, signature: Signature) -> Signature:
     own = program.graph_signature.user_inputs
     values = [value_of(x) for x in program.graph.find_nodes(op="placeholder") if x.name in own]
     symbols = {
-        (i, axis): str(size.node.expr)
+        (i, axis): str(size)
         for i, value in enumerate(filter(torch.is_tensor, values))
         for axis, size in enumerate(value.shape)
         if axis in signature.inputs[i].dynamic
@@ -100,7 +102,11 @@ def _recompose(node: Node) -> None:
     users = list(node.users)
     if node.target in _FIRST_RESULT:
         if all(user.target is operator.getitem and user.args[1] == 0 for user in users):
-            whole = add_call(node, _FIRST_RESULT[node.target], *node.args, **node.kwargs)
+            args = node.args
+            if node.target is aten.native_group_norm.default:
+                x, weight, bias, *_, groups, eps = args
+                args = (x, groups, weight, bias, eps)
+            whole = add_call(node, _FIRST_RESULT[node.target], *args, **node.kwargs)
             for user in users:
                 replace(user, whole)
     elif node.target is aten.mm.default and (weight := _transposed_weight(operand(node, 1))):

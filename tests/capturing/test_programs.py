@@ -69,6 +69,16 @@ def test_a_program_is_quantized_as_its_module_is(case, core, file, tmp_path):
     assert float_layers(kept) == ["blocks.0", "head", "mix"]
 
 
+def test_core_atens_norms_and_pools_run_on_an_engine(tmp_path):
+    layers = [nn.Conv2d(3, 4, 1), nn.GroupNorm(2, 4), nn.MaxPool2d(2), nn.AdaptiveAvgPool2d(2)]
+    model = nn.Sequential(*layers, nn.Flatten(), nn.LayerNorm(16), nn.Softmax(1))
+    x = torch.randn(2, 3, 8, 8)
+    program = torch.export.export(model, (x,)).run_decompositions()
+    torch.export.save(program, tmp_path / "m.pt2")
+    fast = qfx.lower(qfx.capture(tmp_path / "m.pt2", x), engine="onnxruntime", strict=True)
+    torch.testing.assert_close(fast(x), model(x))
+
+
 class Branches(nn.Linear):
     def forward(self, x, y):
         z = super().forward(x.reshape(x.shape[0] * x.shape[1], 4))
