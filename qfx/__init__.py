@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from qfx import passes
     from qfx.api import capture, convert, export, load, lower, prepare, quantize, save
+    from qfx.bridges.quantizer import Quantizer as Quantizer
     from qfx.drivers.budget import Budget
     from qfx.errors import Error, Warning
     from qfx.ir.annotations import annotate
@@ -46,6 +47,7 @@ _HOMES = {
     "passes": "Pipeline",
     "report": "compare inspect",
     "drivers.budget": "Budget",
+    "bridges.quantizer": "Quantizer",  # Not in `__all__`, as `import *` must not need torchao.
     "api": "capture convert export load lower prepare quantize save",
 }
 

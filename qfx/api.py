@@ -9,6 +9,7 @@ from torch import nn
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
+from qfx.bridges.entry import AnyQuantizer, resolve, with_marks
 from qfx.capturing import autocast, varying
 from qfx.capturing import model as capturing
 from qfx.capturing.dynamic_axes import DynamicShapes, named_axes
@@ -37,7 +38,7 @@ from qfx.passes.distributed import is_sharded
 from qfx.passes.pipeline import apply
 from qfx.passes.quantize.annotate import Exclude, patterns_of
 from qfx.passes.rewrite import sequences
-from qfx.targets import Target, get_target
+from qfx.targets import Target
 
 Graph = TypeVar("Graph", bound=GraphModule)
 Model = nn.Module | ExportedProgram | PathLike
@@ -48,7 +49,7 @@ def quantize(
     model: Model,
     calibration: Data,
     *,
-    target: Target | str = ...,
+    target: Target | str | AnyQuantizer = ...,
     effort: int = ...,
     exclude: Exclude = ...,
     budget: Budget | None = ...,
@@ -56,6 +57,7 @@ def quantize(
     dynamic_shapes: DynamicShapes | None = ...,
     fold_weights: bool = ...,
     distributed: bool | None = ...,
+    passes: recipes.Edit | None = ...,
     partial: Literal[False] = ...,
 ) -> Module: ...
 @overload
@@ -63,7 +65,7 @@ def quantize(
     model: Model,
     calibration: Data,
     *,
-    target: Target | str = ...,
+    target: Target | str | AnyQuantizer = ...,
     effort: int = ...,
     exclude: Exclude = ...,
     budget: Budget | None = ...,
@@ -71,6 +73,7 @@ def quantize(
     dynamic_shapes: DynamicShapes | None = ...,
     fold_weights: bool = ...,
     distributed: bool | None = ...,
+    passes: recipes.Edit | None = ...,
     partial: bool,
 ) -> Module | Partial: ...
 @autocast.only({})
@@ -78,7 +81,7 @@ def quantize(
     model: Model,
     calibration: Data,
     *,
-    target: Target | str = "cpu",
+    target: Target | str | AnyQuantizer = "cpu",
     effort: int = 1,
     exclude: Exclude = (),
     budget: Budget | None = None,
@@ -86,6 +89,7 @@ def quantize(
     dynamic_shapes: DynamicShapes | None = None,
     fold_weights: bool = True,
     distributed: bool | None = None,
+    passes: recipes.Edit | None = None,
     partial: bool = False,
 ) -> Module | Partial:
     """Capture, calibrate and convert a model. The result is a Q/DQ graph that runs in PyTorch.
@@ -94,7 +98,7 @@ def quantize(
         model: A module, an `ExportedProgram`, or the path of a float `.pt2` or `.onnx` file.
         calibration: A tensor, or any iterable of tensors, arrays, tuples of arguments or dicts of
             keywords. Items beyond the parameters of `forward` are labels, and are ignored.
-        target: A `Target`, or a preset's name.
+        target: A `Target`, a preset's name, or a torchao `Quantizer`.
         effort: 0 only finds ranges, as `prepare` and `convert` do. 1 adds the accuracy recovery
             that is cheap, and 2 all there is. "qnnpack" stays PyTorch's reference at any effort.
         exclude: Modules to keep in float, by name, glob or type.
@@ -105,12 +109,13 @@ def quantize(
         fold_weights: Whether weights are stored as integers, or stay in float behind a Q.
         distributed: Whether each process of `torch.distributed` has its own shard of the data.
             By default they do, if there are several. All then end with the same graph.
+        passes: A function from the list of passes that would run to the list to run instead.
         partial: If the model cannot be captured whole, quantize the submodules that can be, and
             return a copy of the model that calls their graphs.
     """
-    recipe = recipes.Recipe(get_target(target), effort, fold_weights, distributed)
+    recipe = recipes.Recipe(resolve(target), effort, fold_weights, distributed, passes)
     patterns = patterns_of(exclude)
-    model = _module(model)
+    model = _module(with_marks(model, recipe.target))
     batches = Batches(calibration, model, inputs)
 
     def in_place(graph: Module, own: Batches) -> Module:
@@ -163,10 +168,12 @@ def capture(
 
 
 @autocast.only({})
-def prepare(graph: GraphModule, *, target: Target | str = "cpu", exclude: Exclude = ()) -> Module:
+def prepare(
+    graph: GraphModule, *, target: Target | str | AnyQuantizer = "cpu", exclude: Exclude = ()
+) -> Module:
     """A copy of a graph with observers. Call it on calibration data, then `convert` it."""
-    steps = recipes.preparation(get_target(target), exclude)
-    return apply(steps, adopt(graph, "prepare"))
+    steps = recipes.preparation(resolved := resolve(target), exclude)
+    return apply(steps, adopt(with_marks(graph, resolved), "prepare"))
 
 
 @autocast.only({})

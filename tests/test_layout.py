@@ -1,5 +1,6 @@
 import ast
 import graphlib
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -12,7 +13,7 @@ PACKAGE = Path(qfx.__file__).parent
 ORDER = (
     "errors ir observers targets data capturing formats passes converters engines report drivers"
 )
-LAYERS = [*ORDER.split(), "api", "cli", "testing"]
+LAYERS = [*ORDER.split(), "bridges", "api", "cli", "testing"]
 ENGINES = ["migraphx", "tensorrt", "onnx", "dynamo"]
 FILES = {
     ".".join(file.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): file
@@ -63,6 +64,15 @@ def test_one_file_knows_the_range_of_a_number_format():
     assert [name for name, file in FILES.items() if "iinfo" in file.read_text()] == [
         "qfx.ir.formats"
     ]
+
+
+def test_only_the_bridges_import_torchao():
+    importers = [
+        m
+        for m, file in FILES.items()
+        if re.search(r"(?m)^ *(from|import) torchao", file.read_text())
+    ]
+    assert {module.split(".")[1] for module in importers} == {"bridges"}
 
 
 def test_help_does_not_import_pytorch():

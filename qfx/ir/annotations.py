@@ -5,7 +5,7 @@ They are immutable, sit under `node.meta["custom"]` and hold no `Node`, so they 
 """
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from torch.fx import Graph, Node
 
@@ -21,12 +21,33 @@ Point = tuple[Node, Spec]
 """A tensor with one spec. All the edges that leave one producer with one spec are one point."""
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Group(Spec):
+    """The spec of edges that have one observer, wherever in the graph they are.
+
+    That observer has the last word: no pass replaces it or widens its scale. One that ignores its
+    data makes a fixed spec.
+
+    Attributes:
+        number: What tells it from another group with the same settings.
+        sources: The groups that its scale and zero point are derived from.
+        derive: Makes its observer from theirs, in place of `observer`.
+    """
+
+    number: int
+    sources: tuple["Group", ...] = ()
+    derive: Callable[[list[object]], object] | None = None
+
+
 @dataclasses.dataclass(frozen=True)
 class Annotation:
+    """`inputs` are by position, and `items` by position and index in a list of tensors."""
+
     inputs: tuple[tuple[int, Spec], ...] = ()
     output: Spec | None = None
     share: bool = False
     by_hand: bool = True
+    items: tuple[tuple[int, int, Spec], ...] = ()
 
 
 def annotate(
@@ -80,9 +101,19 @@ def annotation_of(node: Node) -> Annotation | None:
     return _read(node, "annotation")
 
 
-def input_points(node: Node) -> list[Point]:
+def input_edges(node: Node) -> list[tuple[int, int, Spec]]:
+    """For each annotated operand: its position, its index among the tensors there, and its spec."""
     annotation = annotation_of(node) or Annotation()
-    return [(x, spec) for at, spec in annotation.inputs for x in nodes_in(node.args[at])]
+    whole = [
+        (at, index, spec)
+        for at, spec in annotation.inputs
+        for index in range(len(nodes_in(node.args[at])))
+    ]
+    return [*whole, *annotation.items]
+
+
+def input_points(node: Node) -> list[Point]:
+    return [(nodes_in(node.args[at])[index], spec) for at, index, spec in input_edges(node)]
 
 
 def output_point(node: Node) -> Point | None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch.fx import GraphModule, Node
 
-from qfx.ir.annotations import annotation_of, groups_of, reason_of
+from qfx.ir.annotations import Group, annotation_of, groups_of, reason_of
 from qfx.ir.edit import parameter_names, value_of
 from qfx.ir.origin import op_name
 from qfx.ir.spec import Spec
@@ -44,6 +44,7 @@ def _remarks(node: Node) -> Iterator[str]:
     if annotation := annotation_of(node):
         names = parameter_names(node)
         edges = [(names[at] if names else at, spec) for at, spec in annotation.inputs]
+        edges += [(f"{names[at] if names else at}[{i}]", spec) for at, i, spec in annotation.items]
         edges += [("output", annotation.output)] if annotation.output else []
         yield from (f"{name}: {_spec(spec)}" for name, spec in edges)
         yield from ["shared"] if annotation.share else []
@@ -55,6 +56,10 @@ def _remarks(node: Node) -> Iterator[str]:
 
 def _spec(spec: Spec) -> str:
     """Its dtype, and what is not the default."""
-    fields = [f for f in dataclasses.fields(spec)[1:] if getattr(spec, f.name) != f.default]
+    fields = [f for f in dataclasses.fields(Spec)[1:] if getattr(spec, f.name) != f.default]
+    if isinstance(spec, Group):
+        fields = [f for f in fields if f.name not in ("observer", "eps")]
     words = [f"{field.name}={_operand(getattr(spec, field.name))}" for field in fields]
+    if isinstance(spec, Group):
+        words += [f"#{spec.number}", *(f"from #{source.number}" for source in spec.sources)]
     return " ".join([str(spec.dtype).removeprefix("torch."), *words])

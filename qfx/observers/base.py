@@ -51,6 +51,7 @@ class Observer(nn.Module):
     high: Tensor
     per_channel = True
     mergeable = True
+    idempotent = True  # Whether a constant need be shown to it only once.
 
     def __init__(self, spec: Spec) -> None:
         super().__init__()

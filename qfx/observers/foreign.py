@@ -4,9 +4,12 @@ import torch
 from torch import Tensor
 
 from qfx.errors import Error
+from qfx.ir.annotations import Group
 from qfx.ir.spec import Spec
 from qfx.ir.types import Handle
 from qfx.observers.base import Observer
+
+_IDEMPOTENT = ("MinMaxObserver", "PerChannelMinMaxObserver")
 
 
 class Foreign(Observer):
@@ -19,6 +22,8 @@ class Foreign(Observer):
         if not (hasattr(inner, "forward") and hasattr(inner, "calculate_qparams")):
             raise Error(f"An observer needs `forward` and `calculate_qparams`; {inner!r} does not.")
         self.inner = inner
+        # A Quantizer's observers see a weight with every batch, which only extremes cannot tell.
+        self.idempotent = not isinstance(spec, Group) or type(inner).__name__ in _IDEMPOTENT
 
     def update(self, x: Tensor, low: Tensor, high: Tensor) -> None:
         axis, own = self.spec.axis, getattr(self.inner, "ch_axis", None)

@@ -17,6 +17,8 @@ from qfx.ir.verify import verify
 from qfx.passes.base import Pass, check_kept
 
 G = TypeVar("G", bound=GraphModule)
+Step = Callable[[GraphModule], object]
+"""A pass, or a plain function that edits a graph."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +31,7 @@ class Pipeline:
         callback: Called after each pass with its name, the graph and the seconds that it took.
     """
 
-    passes: Sequence[Callable[[GraphModule], object]]
+    passes: Sequence[Step]
     _: dataclasses.KW_ONLY
     callback: Callable[[str, GraphModule, float], None] | None = None
 
@@ -85,7 +87,7 @@ class Pipeline:
         return PassResult(graph, modified)
 
 
-def apply(passes: Sequence[Pass], graph: G, *, in_place: bool = False) -> G:
+def apply(passes: Sequence[Step], graph: G, *, in_place: bool = False) -> G:
     """The graph after the passes, which keep its class. It is a copy unless `in_place` is set."""
     pipeline = Pipeline(passes)
     return (pipeline.in_place(graph) if in_place else pipeline(graph)).graph_module

@@ -73,6 +73,10 @@ def _first_uses(graph: GraphModule) -> dict[str, Node]:
 
 def _qparams(graph: GraphModule) -> Iterator[tuple[Node, object, object]]:
     for node in graph.graph.nodes:
+        if node.target is qdq.DQ_DYNAMIC and any(
+            x.op != "get_attr" for x in node.all_input_nodes[1:]
+        ):
+            continue  # Each call has its own.
         if qdq.is_dequantize(node) or node.target is torch.quantize_per_tensor:
             given = (attribute(graph, x) if isinstance(x, Node) else x for x in node.args[1:3])
             yield node, next(given), next(given)

@@ -36,15 +36,25 @@ def fx_reference(
 
 
 def torchao_reference(
-    model: nn.Module, batches: Sequence[Tensor], *, observed: Observed = None
+    model: nn.Module,
+    batches: Sequence[Tensor],
+    *,
+    observed: Observed = None,
+    quantizer: object = None,
 ) -> GraphModule:
-    """What torchao's `prepare_pt2e` and `convert_pt2e` make of a copy, for the batches' shape."""
+    """What torchao's `prepare_pt2e` and `convert_pt2e` make of a copy, for the batches' shape.
+
+    Args:
+        quantizer: By default XNNPACK's, with per-channel weights.
+    """
     flow = require("torchao.quantization.pt2e.quantize_pt2e", "This oracle", "torchao")
     xnnpack = require("torchao.testing.pt2e._xnnpack_quantizer", "This oracle", "torchao")
     settings = xnnpack.get_symmetric_quantization_config(is_per_channel=True)
     with warnings.catch_warnings(action="ignore"):
         graph = torch.export.export(copy.deepcopy(model).eval(), (batches[0],)).module()
-        prepared = flow.prepare_pt2e(graph, xnnpack.XNNPACKQuantizer().set_global(settings))
+        prepared = flow.prepare_pt2e(
+            graph, quantizer or xnnpack.XNNPACKQuantizer().set_global(settings)
+        )
         _calibrate(prepared, batches, observed)
         return flow.convert_pt2e(prepared)
 

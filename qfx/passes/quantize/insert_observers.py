@@ -2,20 +2,27 @@
 
 import collections
 import dataclasses
-import functools
 import operator
 
 import torch
 from torch.fx import GraphModule, Node
-from torch.fx.node import map_arg
+from torch.fx.node import Argument, map_arg
 
-from qfx.ir.annotations import Point, annotation_of, groups_of, output_point, points, set_groups
-from qfx.ir.edit import constant_of, lay_out, store, value_of
+from qfx.ir.annotations import (
+    Group,
+    Point,
+    groups_of,
+    input_edges,
+    output_point,
+    points,
+    set_groups,
+)
+from qfx.ir.edit import constant_of, lay_out, nodes_in, store, value_of
 from qfx.ir.origin import describe
 from qfx.ir.roles import role_of
 from qfx.ir.spec import Spec
 from qfx.ir.state import State
-from qfx.observers import make_observer
+from qfx.observers import Observer, group_observer, make_observer
 from qfx.passes.base import Pass
 from qfx.passes.running import is_plain_conv
 
@@ -38,17 +45,21 @@ class InsertObservers(Pass):
     leaves = ("observed",)
 
     def run(self, graph: GraphModule) -> bool:
-        groups: dict[int | Point, list[Point]] = collections.defaultdict(list)
+        groups: dict[int | Point | Group, list[Point]] = collections.defaultdict(list)
         for node, spec in dict.fromkeys(points(graph.graph)):
-            groups[groups_of(node).get(spec, (node, spec))].append((node, spec))
+            key = spec if isinstance(spec, Group) else groups_of(node).get(spec, (node, spec))
+            groups[key].append((node, spec))
+        made: dict[Group, Observer] = {}
         names: dict[Point, str] = {}
         for number, members in enumerate(groups.values()):
             (node, spec), *others = members
-            observer = make_observer(spec)
+            observer = (
+                group_observer(spec, made) if isinstance(spec, Group) else make_observer(spec)
+            )
             prefix = "the output of " if node.op == "call_function" else ""
             observer.watching = prefix + describe(node)
             observer.calls_per_batch = len(members)
-            if not others and (constant := constant_of(node)) is not None:
+            if not others and observer.idempotent and (constant := constant_of(node)) is not None:
                 observer.observe_once(constant)
             name = store(graph, f"observers.{number}", observer)
             names |= dict.fromkeys(members, name)
@@ -68,16 +79,21 @@ class InsertObservers(Pass):
 
         last_input = graph.graph.find_nodes(op="placeholder")[-1]
         for node in list(graph.graph.nodes):
-            annotation = annotation_of(node)
-            for position, spec in annotation.inputs if annotation else ():
-                observed = map_arg(node.args[position], functools.partial(observe, spec))
-                node.update_arg(position, observed)
+            operands: dict[int, list[Node]] = {}
+            for position, index, spec in input_edges(node):
+                if position not in operands:
+                    operands[position] = nodes_in(node.args[position])
+                operands[position][index] = observe(spec, operands[position][index])
+            for position, observed in operands.items():
+                node.update_arg(position, _with_nodes(node.args[position], observed))
             if point := output_point(node):
                 call = observe(point[1], node)
                 node.replace_all_uses_with(call, lambda user, call=call: user is not call)
                 producers[call] = node
             if groups_of(node):
                 set_groups(node, {})
+        if made:
+            _observe_inputs_in_order(graph, calls)
         target = State(graph).target
         if target and not target.fx_exact and all(map(_takes_any_layout, graph.graph.nodes)):
             for (node, _), call in calls.items():
@@ -86,6 +102,19 @@ class InsertObservers(Pass):
                     lay_out(node, torch.channels_last)
         State(graph).observed = True
         return True
+
+
+def _with_nodes(argument: Argument, nodes: list[Node]) -> Argument:
+    pending = iter(nodes)
+    return map_arg(argument, lambda _: next(pending))
+
+
+def _observe_inputs_in_order(graph: GraphModule, calls: dict[Point, Node]) -> None:
+    """After the weights and one by one, as in torchao: a shared histogram depends on the order."""
+    first = next(node for node in graph.graph.nodes if node.op in ("call_function", "output"))
+    for x in graph.graph.find_nodes(op="placeholder"):
+        for call in sorted(call for (source, _), call in calls.items() if source is x):
+            first.prepend(call)
 
 
 def _takes_any_layout(node: Node) -> bool:

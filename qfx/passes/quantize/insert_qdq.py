@@ -9,7 +9,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import Argument
 
 from qfx.ir import qdq
-from qfx.ir.annotations import set_annotation
+from qfx.ir.annotations import Group, set_annotation
 from qfx.ir.edit import (
     add_call,
     add_constant,
@@ -56,7 +56,7 @@ class InsertQDQ(Pass):
         target = State(graph).target
         for node in [node for node in observers if observers[node].spec.dynamic]:
             replace(node, _dynamic(node, observers.pop(node).spec))
-        grid_of = functools.cache(Observer.grid if target and target.fx_exact else _grid)
+        grid_of = functools.cache(Observer.grid if target and target.fx_exact else roomy_grid)
         grids: Grids = {node: grid_of(observer) for node, observer in observers.items()}
         if target and target.whole_graph:
             grids |= _probability_grids(observers, target)
@@ -93,10 +93,15 @@ class InsertQDQ(Pass):
         return _dequantized(node, source, dequantize, integers, *parameters)
 
 
-def _grid(observer: Observer) -> Grid:
+def roomy_grid(observer: Observer) -> Grid:
     """Any scale suits a tensor that is always zero, and a tiny one leaves no room for a bias."""
     grid = observer.grid()
-    if observer.frozen or observer.low.any() or observer.high.any():
+    if (
+        isinstance(observer.spec, Group)
+        or observer.frozen
+        or observer.low.any()
+        or observer.high.any()
+    ):
         return grid
     return dataclasses.replace(grid, scale=grid.scale.clamp(min=2.0**-7))
 

@@ -7,7 +7,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from qfx.errors import warn
-from qfx.ir.annotations import set_reason
+from qfx.ir.annotations import Group, set_reason
 from qfx.ir.edit import constant_of, is_float, lay_out, nodes_in, op_of, value_of
 from qfx.ir.origin import describe
 from qfx.ir.reasons import Cause, Reason
@@ -107,6 +107,11 @@ def keep_in_float(graph: GraphModule) -> None:
         outcome = "PyTorch's reference flows quantize such ops all the same, and so does this "
         _warn(
             named, outcome + "target: they will be wrong on other data, unless you `exclude` them."
+        )
+        return
+    if any(isinstance(observer.spec, Group) for observer in observer_calls(graph).values()):
+        _warn(
+            named, "The quantizer has them quantized all the same: they may be wrong on other data."
         )
         return
     for layer, reason in found.layers.items():

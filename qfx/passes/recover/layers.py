@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 
+import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
@@ -12,6 +13,8 @@ from qfx.ir.origin import name_of
 from qfx.ir.roles import role_of
 from qfx.observers import Observer
 from qfx.passes.quantize import uncalibrated
+
+_NAMED_PADDING = {getattr(torch.ops.aten, f"conv{n}d").padding for n in (1, 2, 3)}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -67,12 +70,15 @@ def layers(graph: GraphModule) -> list[Layer]:
     for node in graph.graph.nodes:
         if role_of(node) not in ("conv", "linear") or node in in_float:
             continue
+        if node.target in _NAMED_PADDING:
+            continue
         x, weight, bias = node.args[:3]
         if x.op == weight.op == "call_module" and getattr(observed_constant(weight), "ndim", 0) > 1:
             shared = bias is not None and bias.op == "call_module" and len(bias.users) > 1
             if bias is None or (observed_constant(bias) is not None and not shared):
-                observer = attribute(graph, weight)
-                found.append(Layer(node, observer, grid_of(observer), grid_of(attribute(graph, x))))
+                observer, of_input = attribute(graph, weight), attribute(graph, x)
+                if not (observer.spec.dynamic or of_input.spec.dynamic):
+                    found.append(Layer(node, observer, grid_of(observer), grid_of(of_input)))
     return found
 
 

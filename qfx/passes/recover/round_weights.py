@@ -68,7 +68,8 @@ class RoundWeights(DataPass):
 def _entries(layer: Layer) -> int:
     """The size of a layer's correlations, or 0 if its weight is to be rounded plainly."""
     entries, weight = layer.groups * layer.weight[0].numel() ** 2, operand(layer.node, 1)
-    return entries if entries <= _MOST_ENTRIES and len(weight.users) == 1 else 0
+    by_result = (layer.grid.axis or 0) % layer.weight.ndim == 0
+    return entries if entries <= _MOST_ENTRIES and len(weight.users) == 1 and by_result else 0
 
 
 class _Products:

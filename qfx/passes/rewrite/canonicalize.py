@@ -77,6 +77,21 @@ class Canonicalize(Pass):
         return str(graph.graph) != before
 
 
+def respell(graph: GraphModule) -> None:
+    """Only those rewrites that add no node, and so change no bit of what any op is given."""
+    for node in list(graph.graph.nodes):
+        rewrite = _REWRITES.get(node.target)
+        if rewrite is _named_padding and any(total % 2 for total in _paddings(node)):
+            rewrite = None
+        if rewrite and (
+            node.target in _RENAMINGS or (rewrite is _drop and not annotation_of(node))
+        ):
+            rewrite(node)
+    for node in graph.graph.nodes:
+        if schema_of(node) is not None:
+            _pass_by_position(node)
+
+
 def _pass_by_position(node: Node) -> None:
     given = arguments(node)
     names = [p.name for p in schema_of(node).arguments if not p.kwarg_only]
@@ -96,17 +111,22 @@ def _rename(op: Op, *extra: float) -> Rewrite:
     return rewrite
 
 
-def _named_padding(node: Node) -> None:
+def _paddings(node: Node) -> list[int]:
+    """What "same" or "valid" comes to on each axis, both sides together."""
     given = arguments(node)
     kernel = value_of(given["weight"]).shape[2:]
     dilation = list(given["dilation"]) * (len(kernel) // len(given["dilation"]))
     same = given["padding"] == "same"
-    totals = [d * (int(k) - 1) * same for d, k in zip(dilation, kernel, strict=True)]
+    return [d * (int(k) - 1) * same for d, k in zip(dilation, kernel, strict=True)]
+
+
+def _named_padding(node: Node) -> None:
+    given, totals = arguments(node), _paddings(node)
     if any(total % 2 for total in totals):
         extra = [amount for total in reversed(totals) for amount in (0, total % 2)]
         given["input"] = add_call(node, aten.pad.default, given["input"], extra)
     given["padding"] = [total // 2 for total in totals]
-    node.target, node.args, node.kwargs = _CONV[len(kernel)].default, tuple(given.values()), {}
+    node.target, node.args, node.kwargs = _CONV[len(totals)].default, tuple(given.values()), {}
 
 
 def _convolution(node: Node) -> None:
