@@ -95,6 +95,7 @@ def test_what_cannot_be_dynamic_is_refused():
 WIDE_WEIGHT = Spec(dtype=torch.int16, symmetric=True, bounds=(-32767, 32767), axis=0)
 
 
+@pytest.mark.filterwarnings("ignore:.*16-bit:qfx.Warning")
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize(
     ("change", "least"),

@@ -22,7 +22,7 @@ from qfx.engines.onnx.cpu_builder import Product, can_saturate
 from qfx.engines.onnx.openvino_builder import OpenVinoBuilder
 from qfx.errors import Error, require, warn
 from qfx.formats.atomic import PathLike
-from qfx.ir.edit import arguments, constant_of, operand
+from qfx.ir.edit import arguments, constant_of, operand, readers
 from qfx.ir.grid import Grid
 from qfx.ir.origin import describe
 from qfx.ir.roles import role_of
@@ -137,7 +137,11 @@ class OpenVINO(CpuEngine["Program"]):
 
     def _warn_of_float_kernels(self, part: GraphModule, kernels: list[set[Product]]) -> None:
         """OpenVINO's choice of kernels also depends on sizes and on the CPU, so read it back."""
-        unforeseen = (describe(x) for x in quantized_layers(part) if not self.why_in_float(x))
+        varying = set(part.graph.find_nodes(op="placeholder"))
+        for node in part.graph.nodes:  # OpenVINO computes a layer of constants while it compiles.
+            varying.update(readers(node) if node in varying else ())
+        layers = (layer for layer in quantized_layers(part) if layer in varying)
+        unforeseen = (describe(layer) for layer in layers if not self.why_in_float(layer))
         found = {product.layer for products in kernels for product in products}
         slow = [layer for layer in dict.fromkeys(unforeseen) if layer not in found]
         if len(slow) > kernels.count(set()):  # A fused kernel can lose the names of its nodes.

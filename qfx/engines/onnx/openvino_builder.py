@@ -217,7 +217,7 @@ class OpenVinoBuilder(CpuBuilder):
 
     def reshape(self, x: Value, shape: Sequence[int | Value]) -> str:
         """It cannot move a product's per-channel scales past a new last axis, but tries to."""
-        new_axis = x.handle.startswith("MatMul") and tuple(shape[-1:]) == (1,) != x.shape[-1:]
+        new_axis = x.handle in self._scaled and tuple(shape[-1:]) == (1,) != x.shape[-1:]
         return super().reshape(self._apart(x) if new_axis else x, shape)
 
     def concat(self, xs: Sequence[Value], axis: int) -> str:
