@@ -476,6 +476,14 @@ def test_a_16_bit_q_saturates_on_openvino():
     assert sqnr(graph(x), qfx.lower(graph, verify=False)(x)) > 70
 
 
+@pytest.mark.parametrize("options", [{"stride": 2}, {"padding": 1, "bias": False}])
+def test_a_depthwise_conv_of_one_element_holds_at_every_batch_size(options):
+    model = nn.Sequential(nn.Conv2d(3, 3, 2), nn.Conv2d(3, 6, 1, groups=3, **options))
+    batches = [torch.randn(size, 3, 7, 4) for size in (3, 1, 4, 5, 6)]
+    graph = qfx.quantize(model, batches, effort=0)
+    assert_engine_agrees(graph, batches, engine=DynamicOpenVINO(threads=2))
+
+
 def test_a_clamp_between_two_grids_keeps_its_exact_bounds():
     model = nn.Sequential(nn.Linear(6, 6), nn.Hardtanh(), nn.Linear(6, 6))
     forward = Function(lambda x, m: (m[2](m[1](y := m[0](x))), y), model)

@@ -13,7 +13,7 @@ import onnx
 import torch
 
 from qfx.converters.builder import Value, Window
-from qfx.converters.network import is_static
+from qfx.converters.network import Network, is_static
 from qfx.engines.onnx.builder import redirect
 from qfx.engines.onnx.cpu_builder import CpuBuilder, can_saturate
 from qfx.ir.grid import Grid
@@ -176,6 +176,8 @@ class OpenVinoBuilder(CpuBuilder):
             x, groups = self._repeated(x, weight.shape[0] // groups), weight.shape[0]
         # Its grouped 3-D kernel pads with 0, not the zero point. Its depthwise one is right.
         depthwise = weight.shape[:2] == (groups, 1)
+        if depthwise and groups > 1 and max(window.kernel) == 1 and self._symbols:
+            return self._as_arithmetic(x, weight, bias, window)
         if rank == 3 and groups > 1 and not depthwise and padded and not _from_zero(x):
             x = self._in_float(x)
         # It moves a pointwise conv's stride into the pointwise convs before it, and forgets
@@ -191,6 +193,16 @@ class OpenVinoBuilder(CpuBuilder):
             return result
         self._counted(result, x.shape[0], *window.counts(x.shape[2:]), *weight.shape)
         return self._every(result, window.stride)
+
+    def _as_arithmetic(self, x: Value, weight: Value, bias: Value | None, window: Window) -> str:
+        """With dynamic shapes, its depthwise kernel is wrong for a window of one element."""
+        x = Network(self).pad(self._apart(x), window.before, window.after, 0)
+        shape = self._integers([-1, *[1] * len(window.kernel)])
+        factors = self.node("Reshape", self._apart(weight), shape)
+        result = self.node("Mul", self._every(x.handle, window.stride), factors)
+        if bias is not None:
+            result = self.node("Add", result, self.node("Reshape", bias, shape))
+        return self._barrier(result)
 
     def _repeated(self, x: Value, times: int) -> Value:
         channels = self.constant(torch.arange(x.shape[1]).repeat_interleave(times))
