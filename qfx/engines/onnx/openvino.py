@@ -36,6 +36,8 @@ _contiguous_copies = weakref.WeakValueDictionary[object, torch.Tensor]()
 @functools.cache
 def _openvino() -> ModuleType:
     os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
+    if limit := os.environ.get("ONEDNN_MAX_CPU_ISA"):  # With oneDNN's limit alone, norms crash.
+        os.environ.setdefault("OV_CPU_MAX_ISA", limit)
     return require("openvino", "The openvino engine")
 
 

@@ -17,6 +17,8 @@ def main(engine: str, file: str) -> None:
     stdout = os.dup(1)
     os.dup2(2, 1)  # Whatever an engine prints must not mix with the outputs.
     if engine == "openvino":
+        if limit := os.environ.get("ONEDNN_MAX_CPU_ISA"):  # As the engine does.
+            os.environ.setdefault("OV_CPU_MAX_ISA", limit)
         import openvino
 
         core, model = openvino.Core(), Path(file).read_bytes()
