@@ -36,6 +36,14 @@ def broadcast_shape(*shapes: Sequence[Size]) -> tuple[Size, ...]:
     return tuple(next((size for size in column if size != 1), 1) for column in columns)
 
 
+def _converted(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """A mask's lowest float32 must not turn into infinity in a narrower type."""
+    if dtype == tensor.dtype or not dtype.is_floating_point:
+        return tensor.to(dtype)
+    wide, info = tensor.float(), torch.finfo(dtype)
+    return wide.where(wide.isinf(), wide.clamp(info.min, info.max)).to(dtype)
+
+
 class Network:
     """The network that a builder is building.
 
@@ -101,12 +109,7 @@ class Network:
         dtype = self.compute_type(tensor.dtype)
 
         def make() -> object:
-            if dtype == tensor.dtype:
-                return self.builder.constant(tensor)
-            # A mask's lowest float32 must not turn into infinity in a narrower type.
-            wide, info = tensor.float(), torch.finfo(dtype)
-            clamped = wide.where(wide.isinf(), wide.clamp(info.min, info.max))
-            return self.builder.constant(clamped.to(dtype))
+            return self.builder.constant(_converted(tensor, dtype))
 
         return Value(make, tuple(tensor.shape), dtype, tensor)
 
@@ -146,7 +149,9 @@ class Network:
         if x.dtype == dtype:
             return x
         if x.constant is not None:
-            return self.constant(x.constant.to(torch.float32 if dtype.is_floating_point else dtype))
+            # Under a precision, constants fold in float32 and narrow as the engine takes them.
+            held = torch.float32 if dtype == self.builder.precision else dtype
+            return self.constant(_converted(x.constant, held))
         if dtype == torch.bool:
             return self.unary("not", self.binary("eq", x, 0))
         return _built(self.builder.cast(x, dtype), x.shape, dtype)

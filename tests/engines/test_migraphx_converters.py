@@ -1,3 +1,4 @@
+import copy
 import dataclasses
 import math
 
@@ -9,9 +10,10 @@ from torch import nn
 import qfx
 from qfx.engines.migraphx.engine import MIGraphX
 from qfx.ir import qdq
+from qfx.ir.tree import tensors_in
 from tests.converters import harness
 from tests.engines.migraphx_library import AsForGpu, needed, products
-from tests.models import Function, sqnr
+from tests.models import Function, Residual, sqnr, with_statistics
 
 pytestmark = needed
 TRANSPOSED = [name for name in harness.QUANTIZED if "transpose" in name]
@@ -117,11 +119,28 @@ def test_float16_keeps_small_scales_and_large_squares(engine):
 
 
 def test_a_float16_graph_takes_and_returns_float16(engine):
-    graph = qfx.capture(harness.CASES["residual"][0], x := harness.sample("residual", 2))
+    graph = qfx.capture(with_statistics(Residual()), x := harness.sample("residual", 2))
     expected = graph(x)
     actual = qfx.lower(graph.half(), engine=engine, strict=True)(x.half())
     assert actual.dtype == torch.float16
     assert sqnr(expected, actual) > 50
+
+
+@pytest.mark.parametrize(
+    "name", ["arithmetic", "where", "gates", "interpolations", "channel_norms", "transformer"]
+)
+def test_the_numbers_that_converters_add_to_a_float16_model_are_float16(name, engine):
+    model, x = copy.deepcopy(harness.CASES[name][0]).half(), harness.sample(name, 2).half()
+    actual = qfx.lower(qfx.capture(model, x), engine=engine, strict=True)(x)
+    for expected, one in zip(tensors_in(model(x)), tensors_in(actual), strict=True):
+        assert one.dtype == torch.float16
+        assert sqnr(expected.float(), one.float()) > 50
+
+
+def test_a_mask_scaled_past_float16_leaves_the_rest_finite(engine):
+    model = Function(lambda x: (x + (x < -1).half() * -1e9).softmax(-1))
+    x = torch.randn(4, 8).half()
+    assert sqnr(model(x), qfx.lower(qfx.capture(model, x), engine=engine, strict=True)(x)) > 50
 
 
 @pytest.mark.parametrize("target", ["migraphx", "cpu-vnni"])
