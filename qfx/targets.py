@@ -1,6 +1,7 @@
 """The presets. A target says what an engine wants from a Q/DQ graph, as data."""
 
 import dataclasses
+import os
 import platform
 
 import torch
@@ -126,6 +127,8 @@ def host_saturates() -> bool:
     """Whether this is an x86 CPU without VNNI, whose int8 kernels can saturate."""
     if platform.machine().lower() not in ("x86_64", "amd64"):
         return False
+    if os.environ.get("ONEDNN_MAX_CPU_ISA", "").upper() in ("SSE41", "AVX", "AVX2", "AVX512_CORE"):
+        return True  # OpenVINO is held to kernels without VNNI.
     if not hasattr(torch.cpu, "get_capabilities"):
         return not torch.cpu._is_vnni_supported()
     features = torch.cpu.get_capabilities()
