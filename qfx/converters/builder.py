@@ -264,6 +264,10 @@ class Builder(Generic[H, N]):
         """Scaled dot-product attention. A row that the boolean or additive mask hides gives 0."""
         raise self.lacks("attention")
 
+    def scores(self, query: Value, key: Value) -> H:
+        """`query @ key.mT` in attention, where both are the results of DQs."""
+        raise self.lacks("quantized attention")
+
     def layer_norm(self, x: Value, weight: Value, bias: Value, eps: float) -> H:
         """Layer normalization over the last axes, as many as the weight has."""
         raise self.lacks("layer norm")

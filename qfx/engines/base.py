@@ -12,7 +12,7 @@ from qfx.converters import Builder
 from qfx.errors import Error
 from qfx.formats.atomic import PathLike
 from qfx.ir.grid import Grid
-from qfx.ir.layers import compressed_layers, quantized_layers
+from qfx.ir.layers import compressed_layers, has_quantized_scores, quantized_layers
 from qfx.ir.module import Module
 
 Runner = Callable[[Sequence[torch.Tensor], Sequence[torch.Tensor]], None]
@@ -76,7 +76,7 @@ class Engine(abc.ABC):
         """Compile a graph whose last inputs are replaced by its last outputs, in these pairs."""
         raise EngineFailure(f"{self.name} keeps no state")
 
-    def forms(self, exact: bool) -> Mapping[str, Mapping[str, object]]:
+    def forms(self, part: GraphModule, exact: bool) -> Mapping[str, Mapping[str, object]]:
         """Changes of options that may be faster here, by name. If `exact`, none rounds more."""
         return {}
 
@@ -106,7 +106,12 @@ class Engine(abc.ABC):
         for node, grid in compressed_layers(graph).items():
             lacking = self.lacks_kernel(node, grid)
             found[node] = lacking and f"it has no kernel for {lacking}"
+        for node in filter(has_quantized_scores, graph.graph.nodes):
+            found[node] = self._why_scores_in_float(node)
         return {node: why for node, why in found.items() if why}
+
+    def _why_scores_in_float(self, attention: Node) -> str | None:
+        return "it has no kernel for attention with a quantized query and key"
 
     def why_in_float(self, layer: Node) -> str | None:
         """Why a layer whose operands are both quantized gets no such kernel, if that is known."""

@@ -39,8 +39,9 @@ def tuned(
     Each change in turn is timed against the best so far, and stays if it is faster and right.
     """
     exact = all(map(is_constant, inputs))  # A warm-up cannot show what more rounding would cost.
+    forms = engine.forms(part, exact)
     changes: dict[str, Callable[[Engine], Engine]] = {
-        name: functools.partial(_with, **options) for name, options in engine.forms(exact).items()
+        name: functools.partial(_with, **options) for name, options in forms.items()
     }
     for rival in engine.rivals:
         whole = not dry_run(part, rival.builder())[0]

@@ -5,7 +5,7 @@ from torch.fx import GraphModule, Node
 from qfx.ir import qdq
 from qfx.ir.edit import arguments, constant_of, operand
 from qfx.ir.grid import Grid
-from qfx.ir.roles import is_product
+from qfx.ir.roles import is_product, role_of
 
 
 def is_compressed_layer(node: Node) -> bool:
@@ -23,6 +23,11 @@ def is_quantized_layer(node: Node) -> bool:
     """Whether it multiplies two quantized operands, in formats that one kernel may take."""
     both = is_product(node) and all(map(qdq.is_dequantize, node.args[:2]))
     return both and not is_compressed_layer(node)
+
+
+def has_quantized_scores(node: Node) -> bool:
+    """Whether it is attention, with a quantized query and key."""
+    return role_of(node) == "attention" and all(map(qdq.is_dequantize, node.args[:2]))
 
 
 def quantized_layers(graph: GraphModule) -> list[Node]:

@@ -62,7 +62,8 @@ class Fusions:
             reach the add unquantized.
         attention: With "open", attention's two products are quantized, and `OpenAttention`
             decomposes the op where that pays. With "float", the engine has one kernel for product,
-            softmax and product, and they all stay in float.
+            softmax and product, and they all stay in float. With "scores", that kernel takes its
+            query and key quantized, and the rest stays in float.
     """
 
     fused: Set[str] = frozenset({"relu", "clamp"})
@@ -115,8 +116,8 @@ class Target(Arithmetic, Fusions, Placement, Specs):
             if unknown := sorted(roles - known, key=str):
                 raise Error(f"`{field}` has unknown roles {unknown}. Use some of {sorted(known)}.")
             object.__setattr__(self, field, roles)
-        if self.attention not in ("open", "float"):
-            raise Error(f"`attention` is 'open' or 'float', not {self.attention!r}.")
+        if self.attention not in ("open", "float", "scores"):
+            raise Error(f"`attention` is 'open', 'float' or 'scores', not {self.attention!r}.")
         if any(spec and spec.dynamic for spec in (self.weight, self.bias, self.embedding)):
             raise Error("Only a target's activations can be dynamic, not its weights or biases.")
         if any(spec and spec.block_size for spec in (self.activation, self.operand, self.bias)):

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterable, Iterator
 
 from torch import nn
@@ -14,8 +15,8 @@ from qfx.engines import Lowered
 from qfx.engines.plan import specialize
 from qfx.ir import qdq
 from qfx.ir.annotations import reason_of
-from qfx.ir.edit import nodes_in
-from qfx.ir.layers import is_compressed_layer
+from qfx.ir.edit import nodes_in, operand
+from qfx.ir.layers import has_quantized_scores, is_compressed_layer
 from qfx.ir.module import device_of
 from qfx.ir.origin import name_of, op_name
 from qfx.ir.partial import Partial
@@ -176,7 +177,7 @@ def inspect(module: nn.Module) -> Inspection:
     names = {node.name for node in left}
     elsewhere = lowered.in_pytorch() if lowered else {}
     left = left | {node: why for node, why in elsewhere.items() if node.name not in names}
-    layers = [_layer(node, slow.get(node)) for node in nodes if node.op == "call_function"]
+    layers = [x for n in nodes if n.op == "call_function" for x in _products(n, slow.get(n))]
 
     def executed(compressed: bool) -> int | None:
         if lowered is None or plan is None:
@@ -219,6 +220,19 @@ def _merged(model: Partial) -> Inspection:
         _executed=lambda compressed: _total([part._executed(compressed) for part in parts]),
         tables=tuple(x for part in parts for x in part.tables),
     )
+
+
+def _products(node: Node, slow: str | None) -> list[Layer]:
+    """Attention with quantized scores counts as two layers, since its weights are in float."""
+    whole = _layer(node, slow)
+    if slow or not has_quantized_scores(node):
+        return [whole]
+    scores = math.prod(example_shape(operand(node))) * example_shape(operand(node, 1))[-2]
+    rest, why = whole.multiply_adds - scores, "only its query and key are multiplied in int8"
+    return [
+        dataclasses.replace(whole, multiply_adds=scores),
+        dataclasses.replace(whole, multiply_adds=rest, precision="float", reason=why),
+    ]
 
 
 def _layer(node: Node, slow: str | None) -> Layer:

@@ -28,7 +28,7 @@ class Hindered(OpenVINO):
     slow: bool = True
     wrong: bool = False
 
-    def forms(self, exact):
+    def forms(self, part, exact):
         return {"quick": {"slow": False}}
 
     def compile(self, part):
@@ -57,11 +57,13 @@ def progress(caplog):
     caplog.set_level(logging.INFO, "qfx.progress")
 
 
-@pytest.mark.parametrize("form", [*OpenVINO().forms(exact=True).values(), {}], ids=str)
-def test_each_exact_form_agrees_with_the_graph_in_int8(graph, form):
-    fast = qfx.lower(graph, strict=True, **form)
-    assert sqnr(graph(X), fast(X)) > 40
-    assert qfx.inspect(fast).executed_int8_share == 1
+def test_each_exact_form_agrees_with_the_graph_in_int8(graph):
+    forms = OpenVINO().forms(graph, exact=True)
+    assert forms
+    for form in ({}, *forms.values()):
+        fast = qfx.lower(graph, strict=True, **form)
+        assert sqnr(graph(X), fast(X)) > 40
+        assert qfx.inspect(fast).executed_int8_share == 1
 
 
 def test_the_other_engine_is_timed_unless_one_is_named(graph, caplog):

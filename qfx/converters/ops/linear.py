@@ -6,7 +6,7 @@ import math
 import torch
 
 from qfx.converters.builder import Unsupported, Value
-from qfx.converters.network import Network, is_static
+from qfx.converters.network import Network, broadcast_shape, is_static
 from qfx.converters.ops.convolution import add_apart, overflows
 from qfx.converters.table import converter
 
@@ -76,7 +76,7 @@ def attention(
         own := net.fused(net.builder.attention, net.shape, query, key, value, mask, scale)
     ):
         return own
-    scores = net.matmul(net.binary("mul", query, scale), net.swap(key, -2, -1))
+    scores = _scores(net, query, key, scale)
     if causal:
         rows, columns = scores.shape[-2:]
         later = net.binary("lt", net.reshape(net.arange(rows), (rows, 1)), net.arange(columns))
@@ -91,6 +91,14 @@ def attention(
     # Where a whole row is masked, softmax gives NaN and PyTorch's attention gives 0.
     hidden = net.cast(net.binary("eq", mask, -math.inf), torch.int32)
     return net.where(net.binary("eq", net.reduce("min", hidden, [-1]), 1), 0, result)
+
+
+def _scores(net: Network, query: Value, key: Value, scale: float) -> Value:
+    if query.source and key.source and query.rank == key.rank:
+        shape = (*broadcast_shape(query.shape[:-2], key.shape[:-2]), query.shape[-2], key.shape[-2])
+        if product := net.fused(net.builder.scores, shape, query, key):
+            return net.binary("mul", product, scale)
+    return net.matmul(net.binary("mul", query, scale), net.swap(key, -2, -1))
 
 
 def _hides_nothing(mask: Value) -> bool:

@@ -25,7 +25,7 @@ from qfx.errors import Error, require, warn
 from qfx.formats.atomic import PathLike
 from qfx.ir.edit import arguments, constant_of, operand, readers
 from qfx.ir.grid import Grid
-from qfx.ir.layers import compressed_layers, quantized_layers
+from qfx.ir.layers import compressed_layers, has_quantized_scores, quantized_layers
 from qfx.ir.origin import describe
 from qfx.ir.roles import role_of
 from qfx.ir.types import Handle
@@ -61,6 +61,8 @@ class OpenVINO(CpuEngine["Program"]):
             layers whose weights alone are quantized. That is faster, and not checked.
         linear_as_conv: Whether an int8 linear layer runs as a 1 × 1 conv. By default it does on a
             CPU without VNNI.
+        int8_attention: Whether a quantized query and key are multiplied in int8. With None they
+            are, unless `tune` finds the float kernel faster.
         config: Further properties for `compile_model`.
         cache_dir: A folder in which to keep compiled models.
     """
@@ -68,6 +70,7 @@ class OpenVINO(CpuEngine["Program"]):
     precision: str = "float32"
     approximate: bool = False
     linear_as_conv: bool | None = None
+    int8_attention: bool | None = None
     config: Mapping[str, object] = dataclasses.field(default_factory=dict)
     cache_dir: PathLike | None = None
 
@@ -83,12 +86,15 @@ class OpenVINO(CpuEngine["Program"]):
             object.__setattr__(self, "verify", False)
 
     def builder(self) -> OpenVinoBuilder:
-        return OpenVinoBuilder(self.name, saturates(OpenVINO), self.linear_as_conv)
+        forms = self.linear_as_conv, self.int8_attention is not False
+        return OpenVinoBuilder(self.name, saturates(OpenVINO), *forms)
 
-    def forms(self, exact: bool) -> dict[str, dict[str, object]]:
+    def forms(self, part: GraphModule, exact: bool) -> dict[str, dict[str, object]]:
         forms: dict[str, dict[str, object]] = {}
         if self.linear_as_conv is None:
             forms["linear layers' other kernel"] = {"linear_as_conv": not saturates(OpenVINO)}
+        if self.int8_attention is None and any(map(has_quantized_scores, part.graph.nodes)):
+            forms["attention in float"] = {"int8_attention": False}
         if "SNIPPETS_MODE" not in self.config:
             forms["no generated kernels"] = {"config": {**self.config, "SNIPPETS_MODE": "DISABLE"}}
         if not exact and "BF16" in _core().get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
@@ -99,7 +105,7 @@ class OpenVINO(CpuEngine["Program"]):
         if self.cache_dir is None:
             return None
         machine = _core().get_property("CPU", "FULL_DEVICE_NAME"), saturates(OpenVINO)
-        settings = self._properties(), self.linear_as_conv
+        settings = self._properties(), self.linear_as_conv, self.int8_attention is False
         return self.cache_dir, fingerprint(part, _openvino().__version__, machine, settings)
 
     def for_callers(self, count: int) -> "OpenVINO | None":
@@ -196,6 +202,13 @@ class OpenVINO(CpuEngine["Program"]):
                 return "its int8 transposed convolution takes no groups and no negative inputs"
         return None
 
+    def _why_scores_in_float(self, attention: Node) -> str | None:
+        return (
+            "`int8_attention` is off"
+            if self.int8_attention is False
+            else self.why_in_float(attention)
+        )
+
     def _warn_of_float_kernels(
         self, part: GraphModule, kernels: list[set[Product]], program: "Program"
     ) -> None:
@@ -203,8 +216,9 @@ class OpenVINO(CpuEngine["Program"]):
         varying = set(part.graph.find_nodes(op="placeholder"))
         for node in part.graph.nodes:  # OpenVINO computes a layer of constants while it compiles.
             varying.update(readers(node) if node in varying else ())
-        layers = (layer for layer in quantized_layers(part) if layer in varying)
-        unforeseen = (describe(layer) for layer in layers if not self.why_in_float(layer))
+        layers = [*quantized_layers(part), *filter(has_quantized_scores, part.graph.nodes)]
+        foreseen = self.slow_layers(part)
+        unforeseen = (describe(x) for x in layers if x in varying and x not in foreseen)
         found = {product.layer for products in kernels for product in products}
         slow = [layer for layer in dict.fromkeys(unforeseen) if layer not in found]
         if len(slow) > kernels.count(set()):  # A fused kernel can lose the names of its nodes.

@@ -13,7 +13,7 @@ import onnx
 import torch
 
 from qfx.converters.builder import Value, Window
-from qfx.converters.network import Network, is_static
+from qfx.converters.network import Network, broadcast_shape, is_static
 from qfx.engines.onnx.builder import redirect
 from qfx.engines.onnx.cpu_builder import CpuBuilder, can_saturate
 from qfx.ir.compressed import Compressed
@@ -33,6 +33,12 @@ def _from_zero(x: Value) -> bool:
     return grid is not None and grid.dtype == torch.uint8 and not grid.zero_point.any()
 
 
+def _smooths(op: str, constant: torch.Tensor) -> bool:
+    """Whether an op gives each channel of one axis a positive factor, or a shift."""
+    one_axis = constant.numel() in constant.shape and bool(constant.isfinite().all())
+    return one_axis and (op == "add" or (op == "mul" and bool((constant > 0).all())))
+
+
 class OpenVinoBuilder(CpuBuilder):
     """Follows what the engine may move or fuse from one op to the next.
 
@@ -42,17 +48,25 @@ class OpenVinoBuilder(CpuBuilder):
         _float_sums: Those of these whose kernel scales the weights instead.
         _no_vectors: Those whose kernel misreads a fused constant that has a value for each channel:
             a reduction over the last of three axes, and a product of two activations.
+        _activated: The results of GELU or hardswish, also once SmoothQuant has scaled them.
         _joined: Concatenations, their Qs and their DQs.
         _unfusable: Those that it must not compute inside the next Q, or a reduction along rows.
     """
 
     sorts_stably = False
 
-    def __init__(self, name: str, saturates: bool, linear_as_conv: bool | None = None) -> None:
+    def __init__(
+        self,
+        name: str,
+        saturates: bool,
+        linear_as_conv: bool | None = None,
+        int8_attention: bool = True,
+    ) -> None:
         super().__init__(name, saturates)
+        self._int8_attention = int8_attention
         self._linear_as_conv = saturates if linear_as_conv is None else linear_as_conv
         self._dequantized, self._scaled = set[str](), set[str]()
-        self._no_vectors, self._unfusable = set[str](), set[str]()
+        self._no_vectors, self._unfusable, self._activated = set[str](), set[str](), set[str]()
         self._joined, self._float_sums, self._pads_points = set[str](), set[str](), False
 
     def node(self, op: str, *inputs: Value | str | None, **attributes: object) -> str:
@@ -65,6 +79,8 @@ class OpenVinoBuilder(CpuBuilder):
             self._joined.add(result)
         elif op in _ELEMENTWISE and len(varying) == 1 and self._is_rejoined(varying[0]):
             self._unfusable.add(result)
+        if op in ("Gelu", "HardSwish"):
+            self._activated.add(result)
         if op == "MatMul":
             self._scaled.add(result)
         elif op == "Reshape" or (len(varying) == 1 and op not in ("Conv", "QuantizeLinear")):
@@ -121,6 +137,9 @@ class OpenVinoBuilder(CpuBuilder):
             x = Value(lambda: clipped, x.shape, x.dtype)
         unsafe = x.handle in self._unfusable or self._is_rejoined(x.handle)
         tiny = grid.scale.min() < torch.finfo().eps
+        if unsafe and not tiny and x.handle in self._activated:
+            same = self.node("LeakyRelu", x, alpha=1.0)  # Unlike `_apart`, it joins a kernel.
+            return super().quantize(Value(lambda: same, x.shape, x.dtype), grid)
         return super().quantize(self._apart(x) if unsafe or tiny else x, grid)
 
     def second(self, x: Value, layout: str) -> Value | str:
@@ -240,7 +259,21 @@ class OpenVinoBuilder(CpuBuilder):
             signed = functools.partial(self.rounding, "DequantizeLinear", *a.source)
             a = Value(signed, a.shape, a.dtype)
         self._no_vectors.add(product := super().matmul(a, b))
+        if not (b.source or b.handle in self._dequantized):
+            del self.work[product]  # It may share a kernel with attention's int8 scores.
         return product
+
+    def scores(self, query: Value, key: Value) -> str:
+        """With VNNI, this product, the softmax and the next product become one kernel."""
+        if self._int8_attention and query.source:
+            operands = self.rounding("DequantizeLinear", *query.source), self.second(key, "any")
+        else:
+            operands = self._in_float(query).handle, self._in_float(key)
+        order = [*range(key.rank - 2), key.rank - 1, key.rank - 2]
+        product = self.node("MatMul", operands[0], self.node("Transpose", operands[1], perm=order))
+        self._no_vectors.add(product)
+        batch = broadcast_shape(query.shape[:-2], key.shape[:-2])
+        return self._counted(product, *batch, query.shape[-2], *key.shape[-2:])
 
     def reshape(self, x: Value, shape: Sequence[int | Value]) -> str:
         """It cannot move a product's per-channel scales past a new last axis, but tries to."""
@@ -296,6 +329,8 @@ class OpenVinoBuilder(CpuBuilder):
         result = super().binary(op, a, b)
         if by_channel:
             self._unfusable.add(result)
+        if a.handle in self._activated and b.constant is not None and _smooths(op, b.constant):
+            self._activated.add(result)
         if op in ("mul", "div") and b.constant is not None and a.handle in self.work:
             self.work[result] = self.work[a.handle]  # The fused kernel may have only this name.
         return result

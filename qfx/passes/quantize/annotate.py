@@ -11,6 +11,7 @@ from qfx.errors import Error
 from qfx.ir.annotations import annotate_for_target, annotation_of, reason_of, set_reason
 from qfx.ir.edit import constant_of, is_float, nodes_in, operand, readers, value_of
 from qfx.ir.masks import masked_scores
+from qfx.ir.module import Module
 from qfx.ir.origin import Pattern
 from qfx.ir.reasons import Cause, Reason
 from qfx.ir.roles import WEIGHTED, check_role, is_product, role_of
@@ -110,7 +111,7 @@ def _eligible(
 ) -> dict[Node, Target]:
     """The ops that may be quantized, each with its target. The others get their reasons."""
     eligible, masked = {}, set() if target.fx_exact else masked_scores(graph.graph)
-    attention = attention_products(graph.graph) if target.attention == "float" else set()
+    attention = _fused_in_float(graph, target)
     for node, own in chosen_for.items():
         if role_of(node) is None or annotation_of(node):
             continue
@@ -130,9 +131,20 @@ def _eligible(
     return eligible
 
 
+def _fused_in_float(graph: GraphModule, target: Target) -> set[Node]:
+    if target.attention == "open":
+        return set()
+    if target.attention == "float":
+        return attention_products(graph.graph)
+    if isinstance(graph, Module) and graph.signature.state:  # Engines fuse it with its cache.
+        whole = (node for node in graph.graph.nodes if role_of(node) == "attention")
+        return {*whole, *attention_products(graph.graph)}
+    return attention_products(graph.graph, with_scores=False)
+
+
 def _operands(node: Node) -> dict[int, list[Node]]:
     """The tensors that an op computes on, by position: not its bias, sizes or statistics."""
-    count = 2 if role_of(node) in (*WEIGHTED, *_BINARY) else 1
+    count = 2 if role_of(node) in (*WEIGHTED, *_BINARY, "attention") else 1
     found = {i: nodes_in(argument) for i, argument in enumerate(node.args[:count])}
     return {i: xs for i, xs in found.items() if xs and isinstance(value_of(xs[0]), torch.Tensor)}
 
@@ -163,7 +175,7 @@ def _obstacle(node: Node, target: Target) -> str | None:
 
 def _choose(eligible: Mapping[Node, Target]) -> set[Node]:
     """The anchors, and the followers that take only quantized tensors and lead to an anchor."""
-    anchors = {node for node, own in eligible.items() if role_of(node) in own.anchors}
+    anchors = {node for node, own in eligible.items() if _is_anchor(node, own)}
     followers = {node for node, own in eligible.items() if role_of(node) in own.followers}
     followers = {node for node in followers if not _is_better_in_float(node)}
     passing = followers | {
@@ -174,6 +186,11 @@ def _choose(eligible: Mapping[Node, Target]) -> set[Node]:
     # Quantizing before a scalar add or mul costs accuracy, and engines fuse those anyway.
     by_number = {n for n in followers if role_of(n) in _BINARY and len(_tensors(n)) == 1}
     return anchors | (followers & passing) - by_number
+
+
+def _is_anchor(node: Node, target: Target) -> bool:
+    scores = role_of(node) == "attention" and target.attention == "scores" and target.calibrated
+    return scores or role_of(node) in target.anchors
 
 
 def _is_better_in_float(node: Node) -> bool:
@@ -193,7 +210,8 @@ def _between(eligible: Mapping[Node, Target], anchors: set[Node], passing: set[N
             for user in readers(node)
         ):
             leads.add(node)
-    quantized = anchors | {x for node in anchors for x in _tensors(node)}
+    quantized = {node for node in anchors if role_of(node) != "attention"}  # It ends in float.
+    quantized |= {x for node in anchors for x in _tensors(node)}
     fed = set()
     for node in eligible:
         if node in passing and node in leads and quantized.issuperset(_tensors(node)):
@@ -212,7 +230,7 @@ def _annotate(node: Node, target: Target, chosen: set[Node], ends: bool) -> None
     role = role_of(node)
     assert target.activation is not None
     inputs: dict[str | int, Spec] = dict.fromkeys(_operands(node), target.activation)
-    if is_product(node):
+    if _multiplies(node):
         inputs = {0: _first_operand(node, target), 1: second_operand(node, target)}
     if role == "add" and target.fuse_residual:
         for position, [x] in _operands(node).items():
@@ -226,9 +244,14 @@ def _annotate(node: Node, target: Target, chosen: set[Node], ends: bool) -> None
     annotate_for_target(node, inputs=inputs, output=output, share=share)
 
 
+def _multiplies(node: Node) -> bool:
+    """Whether it multiplies its first two operands, as attention does its query and key."""
+    return is_product(node) or role_of(node) == "attention"
+
+
 def _spec_for(x: Node, user: Node, target: Target) -> Spec | None:
     """A product's operand may have its own spec, and quantizing twice costs accuracy."""
-    if not is_product(user):
+    if not _multiplies(user):
         return target.activation
     return (_first_operand if user.args[0] is x else second_operand)(user, target)
 
@@ -245,7 +268,7 @@ def _feeds_only(x: Node, user: Node, target: Target) -> bool:
 def _first_operand(node: Node, target: Target) -> Spec:
     """Engines that want a symmetric `operand` have no kernel for a zero point on the other side."""
     assert target.activation is not None
-    if role_of(node) != "matmul" or constant_of(node.args[1]) is not None or not target.operand:
+    if role_of(node) in WEIGHTED or constant_of(node.args[1]) is not None or not target.operand:
         return target.activation
     x = operand(node)
     while role_of(x) in ("reshape", "dropout") or x.target in _COPIES:

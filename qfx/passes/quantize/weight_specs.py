@@ -27,7 +27,8 @@ _LEAST_BLOCK = 16
 def second_operand(node: Node, target: Target) -> Spec:
     """The spec of a layer's weight, or of whatever a product takes in its place."""
     weight, spec = constant_of(node.args[1]), target.weight
-    if role_of(node) == "matmul" and (weight is None or target.fx_exact):
+    as_activation = role_of(node) == "matmul" and (weight is None or target.fx_exact)
+    if as_activation or role_of(node) == "attention":
         return target.operand or target.activation or spec
     if weight is None and _channels_vary(node, target):
         return target.operand or _per_tensor(spec)

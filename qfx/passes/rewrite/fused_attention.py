@@ -12,8 +12,8 @@ aten = torch.ops.aten
 _PLAIN = (aten.to, aten._to_copy, aten.type_as, aten.clone, aten.masked_fill, aten.where)
 
 
-def attention_products(graph: Graph) -> set[Node]:
-    """Both products of each attention that is written out, unless the graph has no others.
+def attention_products(graph: Graph, *, with_scores: bool = True) -> set[Node]:
+    """The products of each attention that is written out, unless the graph has no others.
 
     matmul → scale, mask → softmax → matmul
     """
@@ -26,7 +26,8 @@ def attention_products(graph: Graph) -> set[Node]:
             weights, users = users[0], readers(users[0])
         if len(users) == 1 and _multiplies_activations(users[0]) and users[0].args[0] is weights:
             scores = _products_before(node)
-            found |= {users[0], *scores} if scores else set()
+            if scores:
+                found |= {users[0], *scores} if with_scores else {users[0]}
     layers = set(filter(is_product, graph.nodes))
     return found if layers - found else set()
 

@@ -23,7 +23,7 @@ def rewrites(target: Target, *, equalize: bool = False, reorder: bool = True) ->
         on_cpu = target.engine in ("openvino", "onnxruntime") and not target.whole_graph
         if reorder and on_cpu:  # Whether it pays on a GPU or an NPU has not been measured.
             steps.append(FoldShuffles())
-        if "matmul" in target.anchors and target.calibrated:
+        if "matmul" in target.anchors and target.calibrated and target.attention != "scores":
             steps.append(OpenAttention(last_resort=fused))
     return steps + ([Equalize()] if equalize else [])
 
