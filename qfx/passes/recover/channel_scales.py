@@ -24,7 +24,7 @@ _DEVIATIONS = 4.0  # A channel may reach this far from its mean, even if these s
 
 @dataclasses.dataclass(frozen=True)
 class Channels:
-    """Each channel's extremes, in all the samples and in every other one, and its moments."""
+    """Each channel's extremes and moments: first in all the samples, then in half of them."""
 
     lows: Tensor
     highs: Tensor
@@ -36,16 +36,24 @@ class Channels:
         x = x.float().movedim(axis, -1)
         x = x.reshape(len(x) if x.ndim > 1 else 1, -1, x.shape[-1])
         # A lone sample in each batch belongs to the half in turn.
-        skipped = (torch.arange(len(x), device=x.device)[:, None] + len(seen)) % 2 == 1
+        # The half is in one piece, since a sample may be several rows of windows.
+        halves = 2 * torch.arange(len(x), device=x.device)[:, None] // len(x)
+        skipped = (halves + len(seen)) % 2 == 1
         lows, highs = (
             torch.stack([reduce(ends, 0), reduce(ends.masked_fill(skipped, never), 0)])
             for reduce, never in ((torch.amin, torch.inf), (torch.amax, -torch.inf))
             for ends in [reduce(x, 1)]
         )
-        rows = x.flatten(0, 1)
-        sums = [torch.full_like(rows[0], len(rows)), rows.sum(0), rows.square().sum(0)]
-        padded = axis != -1 or has_zero_row(rows)
-        seen.append(Channels(lows, highs, torch.stack(sums).double(), padded))
+        each = torch.stack([torch.full_like(x[:, 0], x.shape[1]), x.sum(1), x.square().sum(1)])
+        sums = torch.stack([each.sum(1), each.masked_fill(skipped, 0).sum(1)]).double()
+        padded = axis != -1 or has_zero_row(x.flatten(0, 1))
+        seen.append(Channels(lows, highs, sums, padded))
+
+    def moments(self, index: int) -> tuple[Tensor, Tensor]:
+        """The mean and the variance."""
+        count, total, squares = self.sums[index]
+        mean = total / count
+        return mean.float(), (squares / count - mean**2).clamp(min=0).float()
 
     def merge(self, other: "Channels") -> "Channels":
         lows, highs, sums = (x.to(self.lows.device) for x in (other.lows, other.highs, other.sums))
@@ -57,11 +65,9 @@ class Channels:
 
 def for_both(channels: Channels, layers: Layers, least_gain: float) -> Scales | None:
     """For layers whose input and weights are both quantized."""
-    count, total, squares = channels.sums
-    if count[0] < _LEAST_ROWS or not channels.sums.isfinite().all():
+    if channels.sums[0, 0, 0] < _LEAST_ROWS or not channels.sums.isfinite().all():
         return None  # Too few rows to tell an outlier channel from chance.
-    mean = (total / count).float()
-    variance = (squares / count - (total / count) ** 2).clamp(min=0).float()
+    mean, variance = channels.moments(0)
     grouped = [_by_group(own.float().abs(), len(mean)) for own, _ in layers.values()]
     columns = sum(weight.square().sum((1, 3)).flatten() for weight in grouped)
     largest = [(weight.amax(3), weight.shape[3]) for weight in grouped]
@@ -78,11 +84,12 @@ def for_both(channels: Channels, layers: Layers, least_gain: float) -> Scales | 
             total = total + window * (steps * powers.view(len(weight), -1).sum(1)).sum()
         return float(total)
 
-    # The scales come from half of the samples. Ones that fitted all would look better than they
-    # are, here and in calibration, and new data would be clipped.
-    centre = torch.zeros_like(mean) if channels.padded else mean
+    # All that the centre and the scales depend on comes from half of the samples. Ones that fitted
+    # all would look better than they are, here and in calibration, and new data would be clipped.
+    half_mean, half_variance = channels.moments(1)
+    centre = torch.zeros_like(mean) if channels.padded else half_mean
     reach = torch.maximum(channels.highs[1] - centre, centre - channels.lows[1])
-    reach = reach.maximum(_DEVIATIONS * variance.sqrt())
+    reach = reach.maximum(_DEVIATIONS * half_variance.sqrt())
     # A channel that was nearly silent here may not be on other data.
     floors = torch.stack([reach.median() / 2, reach.quantile(0.9)]).maximum(reach.max() / 2000)
     if not floors.all():
@@ -110,7 +117,7 @@ def for_weights(channels: Channels, layers: Layers) -> Scales | None:
 
     Rounding makes up for much of a large input's error anyway, so `x` counts for half of that.
     """
-    count, _, squares = channels.sums
+    count, _, squares = channels.sums[0]
     power = (squares / count).float()
     if count[0] < _LEAST_ROWS or not (power.isfinite().all() and power.median() > 0):
         power = torch.ones_like(power)
