@@ -147,6 +147,35 @@ def test_smoothing_evens_out_the_channels_of_a_depthwise_conv(conv, activation, 
     assert qfx.inspect(fast).executed_int8_share == 1
 
 
+@pytest.mark.parametrize("groups", [1, 2])
+@torch.no_grad()
+def test_smoothing_tames_an_outlier_channel_between_gelu_and_any_conv(groups):
+    model = nn.Sequential(nn.Conv1d(4, 8, 1), nn.GELU(), nn.Conv1d(8, 6, 3, groups=groups))
+    model[0].weight[7] *= 100
+    model[2].weight[-6 // groups :, -1] /= 100
+    data, new = torch.randn(16, 4, 40), torch.randn(16, 4, 40)
+    assert sqnr(model(new), run(model, [data], P.Annotate(VNNI), P.SmoothQuant([data]))(new)) > 100
+    plain, fast = (qfx.lower(qfx.quantize(model, [data], effort=effort)) for effort in (0, 1))
+    assert sqnr(model(new), fast(new)) > sqnr(model(new), plain(new)) + 10
+    assert qfx.inspect(fast).executed_int8_share == 1
+
+
+@pytest.mark.parametrize("batch_size", [1, 4, 8])
+@torch.no_grad()
+def test_smoothing_leaves_room_for_neurons_that_no_calibration_sample_fires(batch_size):
+    def pictures(neurons):
+        """One channel is always large, and each picture fires its own neuron in every token."""
+        x = torch.randn(len(neurons), 32, 256) * 0.1
+        x[..., 0] *= 100
+        x[torch.arange(len(neurons)), :, neurons] += 5
+        return x
+
+    layer, data, new = nn.Linear(256, 8), pictures(range(1, 9)), pictures(range(9, 17))
+    layer.weight[:, 0] /= 100
+    q = qfx.quantize(layer, data.split(batch_size))
+    assert sqnr(layer(new), q(new)) > sqnr(layer(data), q(data)) - 6  # Twice the error.
+
+
 def test_smoothing_does_not_fit_the_chance_peaks_of_a_few_samples():
     def sparse():
         return torch.randn(4, 32, 256) * 0.02 + (torch.rand(4, 32, 256) < 0.005) * 5

@@ -40,8 +40,8 @@ class SmoothQuant(DataPass):
     Layers that read one tensor share `c` and `s`. An input with rows of zeros is not centred.
     Linear layers stay as they are if they have under a tenth of the multiply-adds.
 
-    A depthwise conv's input is scaled too. If it comes from a conv, directly or past a ReLU,
-    that conv's weights take the division.
+    A conv's input is scaled too, if the conv is depthwise or follows a GELU, SiLU or Mish. If the
+    input comes from a conv, directly or past a ReLU, that conv's weights take the division.
 
     Attributes:
         batches, inputs, distributed: The calibration data, as for `qfx.quantize`.
@@ -96,7 +96,7 @@ def _may_gain(node: Node) -> bool:
     if not both or both[0].ndim < 2 or not (edges := input_edges(node)):
         return False
     linear = role_of(node) == "linear"
-    if not linear and not both[0].shape[1] == 1 < literal(node, 6):
+    if not (linear or role_of(operand(node)) == "gate" or both[0].shape[1] == 1 < literal(node, 6)):
         return False
     tied = any(is_lookup(user) and annotation_of(user) for user in operand(node, 1).users)
     if tied or any(spec.dynamic for _, _, spec in edges):
@@ -148,6 +148,7 @@ def _smooth_convs(x: Node, layers: Layers, scale: Tensor, source: Node | None) -
     else:
         x = _inserted(aten.mul.Tensor, x, first, "factor", factor[..., 0])
     for layer, (weight, bias) in layers.items():
-        weight = weight / factor.repeat_interleave(len(weight) // len(factor), 0)
+        by_group = factor.view(-1, weight.shape[1], *factor.shape[2:])
+        weight = weight / by_group.repeat_interleave(len(weight) // len(by_group), 0)
         layer.update_arg(0, x)
         set_parameters(layer, f"{name_of(layer)}.smoothed", weight, bias)
