@@ -258,8 +258,25 @@ def test_a_file_names_only_classes_of_transformers_and_no_code(tmp_path):
     notes["config"] |= {"auto_map": {"AutoModel": "x.Y"}, "_attn_implementation_internal": "a/b"}
     config = reloaded(graph, tmp_path).config
     assert not hasattr(config, "auto_map") and config._attn_implementation is None
-    for name in ("pipeline", "this.Module", "Trainer2", "BertConfig"):
+    inside = "models.bert.modeling_bert.BertConfig", "models.none.modeling_none.X", "cli.chat.Chat"
+    for name in (
+        "pipeline",
+        "this.Module",
+        "Trainer2",
+        "BertConfig",
+        *(f"transformers.{x}" for x in inside),
+    ):
         notes["cls"] = name
         with pytest.raises(qfx.Error, match="does not have"):
             reloaded(graph, tmp_path)
-    assert "this" not in sys.modules
+    assert not {"this", "transformers.cli.chat"} & sys.modules.keys()
+
+
+@pytest.mark.parametrize("name", ["t5", "whisper"])
+def test_a_part_that_transformers_does_not_export_is_saved_and_loaded(name, tmp_path):
+    encoder = model_of(name).get_encoder()
+    assert not hasattr(hf, type(encoder).__name__)
+    batch = {encoder.main_input_name: batch_of(name)[model_of(name).main_input_name]}
+    loaded = reloaded(graph := qfx.quantize(encoder, [batch]), tmp_path)
+    assert loaded.config.to_dict() == encoder.config.to_dict()
+    assert torch.equal(loaded(**batch).last_hidden_state, graph(**batch).last_hidden_state)

@@ -4,8 +4,11 @@ A file only selects among the classes of transformers. No constructor is run on 
 since some download code or import other libraries.
 """
 
+import contextlib
 import copy
 import dataclasses
+import importlib
+import re
 import sys
 from collections.abc import Mapping
 
@@ -20,6 +23,7 @@ from qfx.ir.types import Anything
 
 _PLAIN = (type(None), bool, int, float, str, torch.dtype)
 _CLASS = "qfx.class"
+_MODULES = re.compile(r"transformers\.models\.\w+\.(modeling|configuration)_\w+")
 # The settings that name code to fetch or to run.
 _CODE = ("auto_map", "custom_pipelines", "custom_generate", "trust_remote_code", "_implementation")
 
@@ -50,10 +54,10 @@ class Facts:
 
     def to_data(self) -> dict[str, object]:
         return {
-            "cls": _name(self.cls),
+            "cls": _path(self.cls),
             "config": _encoded(self.config),
             "generation_config": _encoded(self.generation_config),
-            "output": self.output and _name(self.output),
+            "output": self.output and _own(self.output).__name__,
             "limits": self.limits,
             "layers": self.layers,
         }
@@ -97,17 +101,28 @@ def _layers(model: nn.Module) -> dict[str, dict[str, object]]:
     }
 
 
-def _name(cls: type) -> str:
+def _own(cls: type) -> type:
     """The class, or the nearest of its bases that transformers has."""
-    return next(x.__name__ for x in cls.__mro__ if x.__module__.startswith("transformers."))
+    return next(x for x in cls.__mro__ if x.__module__.startswith("transformers."))
 
 
-def _class(name: str, *bases: type) -> Anything:
-    likely = name.endswith("Config") == (PreTrainedModel not in bases) and name[:1].isupper()
-    found = getattr(transformers, name, None) if likely else None
+def _path(cls: type) -> str:
+    """A part such as `WhisperEncoder` is not exported, so it is named with its module."""
+    name = (cls := _own(cls)).__name__
+    return name if getattr(transformers, name, None) is cls else f"{cls.__module__}.{name}"
+
+
+def _class(path: str, *bases: type) -> Anything:
+    module, _, name = path.rpartition(".")
+    found = None
+    if _MODULES.fullmatch(module):
+        with contextlib.suppress(ImportError):
+            found = vars(importlib.import_module(module)).get(name)
+    elif path.endswith("Config") == (PreTrainedModel not in bases) and path[:1].isupper():
+        found = getattr(transformers, path, None)
     if not (isinstance(found, type) and issubclass(found, bases)):
         raise Error(
-            f"The file is of a {name!r:.80}, which transformers {transformers.__version__} does "
+            f"The file is of a {path!r:.80}, which transformers {transformers.__version__} does "
             "not have. Upgrade transformers, or copy the file again."
         )
     return found
@@ -120,7 +135,7 @@ def _is_setting(name: str) -> bool:
 def _encoded(item: object) -> object:
     if isinstance(item, PretrainedConfig | GenerationConfig):
         fields = {name: value for name, value in vars(item).items() if _is_setting(name)}
-        return {_CLASS: _name(type(item)), **{k: _encoded(v) for k, v in fields.items()}}
+        return {_CLASS: _path(type(item)), **{k: _encoded(v) for k, v in fields.items()}}
     if isinstance(item, dict):
         return {key: _encoded(value) for key, value in item.items()}
     if isinstance(item, list | tuple):
