@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
@@ -64,13 +65,14 @@ def tokens(batch=BATCH, length=TOKENS):
     return torch.randn(batch, length, WIDTH) * 2
 
 
+@pytest.mark.parametrize("engine", ["openvino", "onnxruntime"])
 @pytest.mark.parametrize("name", ATTENTION)
-def test_scores_are_in_int8_and_the_rest_of_attention_in_float(name):
+def test_scores_are_in_int8_and_the_rest_of_attention_in_float(name, engine):
     model, x = attention(ATTENTION[name]), tokens()
     graph = qfx.quantize(model, x, target=SCORES, effort=0)
-    fast = qfx.lower(graph, strict=True)
+    fast = qfx.lower(graph, engine=engine, strict=True)
     assert sqnr(model(x), fast(x)) > 28
-    assert_engine_agrees(graph, [x], engine="openvino", strict=True)
+    assert_engine_agrees(graph, [x], engine=engine, strict=True)
     report = qfx.inspect(fast)
     share = (PROJECTIONS + EACH_PRODUCT) / (PROJECTIONS + 2 * EACH_PRODUCT)
     assert report.int8_share == report.executed_int8_share == pytest.approx(share)
@@ -99,14 +101,24 @@ def test_the_result_of_attention_is_rounded_only_for_the_next_layer():
     assert len(rounded) == 4  # The input, the query, the key, and the last layer's input.
 
 
-@pytest.mark.parametrize("options", [{"int8_attention": False}, {"engine": "onnxruntime"}])
-def test_scores_that_an_engine_computes_in_float_are_reported(options):
+def test_scores_that_an_engine_computes_in_float_are_reported():
     graph = qfx.quantize(attention(ATTENTION["masked"]), x := tokens(), target=SCORES, effort=0)
     with pytest.warns(qfx.Warning, match="computes in float .*scaled_dot_product_attention"):
-        fast = qfx.lower(graph, strict=True, **options)
+        fast = qfx.lower(graph, strict=True, int8_attention=False)
     assert sqnr(graph(x), fast(x)) > 40
     report, share = qfx.inspect(fast), PROJECTIONS / (PROJECTIONS + 2 * EACH_PRODUCT)
     assert report.int8_share == report.executed_int8_share == pytest.approx(share)
+
+
+@pytest.mark.parametrize("engine", ["openvino", "onnxruntime"])
+def test_scores_of_heads_that_share_a_key_are_right_and_reported(engine):
+    def grouped(q, k, v, x):
+        return F.scaled_dot_product_attention(q, k[:, :1], v[:, :1], enable_gqa=True)
+
+    graph = qfx.quantize(attention(grouped), x := tokens(), target=SCORES, effort=0)
+    with pytest.warns(qfx.Warning, match="differ in their heads"):
+        fast = qfx.lower(graph, engine=engine, strict=True)
+    assert sqnr(graph(x), fast(x)) > 40
 
 
 def test_attention_in_float_is_a_form_to_tune_only_if_it_has_int8_scores():
@@ -118,12 +130,26 @@ def test_attention_in_float_is_a_form_to_tune_only_if_it_has_int8_scores():
     assert not is_tried(SCORES, int8_attention=True) and not is_tried("cpu")
 
 
-def test_a_graph_with_int8_scores_is_saved_with_its_target(tmp_path):
+def test_a_graph_with_int8_scores_is_saved_and_exported(tmp_path):
     graph = qfx.quantize(attention(ATTENTION["masked"]), x := tokens(), target=SCORES)
     qfx.save(graph, tmp_path / "model.qfx")
     loaded = qfx.load(tmp_path / "model.qfx")
     assert any(map(has_quantized_scores, loaded.graph.nodes))
     assert torch.equal(graph(x), loaded(x))
+    qfx.export(graph, tmp_path / "model.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    [result] = session.run(None, {session.get_inputs()[0].name: x.numpy()})
+    assert sqnr(graph(x), torch.from_numpy(result)) > 35
+
+
+@pytest.mark.parametrize("name", ["plain", "masked"])
+def test_opened_attention_finds_its_peaks_in_one_pass(name):
+    graph = qfx.quantize(attention(ATTENTION[name]), x := tokens(), effort=0)
+    assert_engine_agrees(graph, [x], engine=DynamicOpenVINO(), strict=True)
+    (fast := qfx.lower(graph, strict=True))(x)
+    assert sqnr(graph(x), fast(x)) > 35
+    names = " ".join(names for _, names in kernels(fast))
+    assert "ReduceMax" in names and "ReduceMin" not in names
 
 
 SMOOTHED = {

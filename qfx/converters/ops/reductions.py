@@ -12,8 +12,13 @@ from qfx.converters.network import Network, flattened, is_static
 from qfx.converters.ops.functions import log1p
 from qfx.converters.ops.indexing import with_axis
 from qfx.converters.table import converter
+from qfx.ir import qdq
+from qfx.ir.edit import op_of, operand
+from qfx.ir.layers import is_quantized_layer
+from qfx.ir.roles import role_of
 from qfx.ir.types import Runtime
 
+aten = torch.ops.aten
 Axes = Sequence[int] | int | None
 
 
@@ -24,11 +29,22 @@ def _axes(x: Value, axes: Axes) -> Sequence[int]:
 def reduced(op: str, net: Network, x: Value, axes: Axes = None, *_: object) -> Value:
     x = net.cast(x, torch.int32 if net.dtype == torch.bool else net.dtype)
     result = net.reduce(op, x, axes := _axes(x, axes))
-    if op in ("min", "max") and x.dtype.is_floating_point and x.source is None:
+    if op in ("min", "max") and x.dtype.is_floating_point and not _has_no_nan(net, x):
         with contextlib.suppress(Unsupported):  # Engines pass over NaN, where PyTorch returns it.
             numbers = net.reduce("min", net.cast(net.binary("eq", x, x), x.dtype), axes)
             result = net.where(net.binary("eq", numbers, 0), math.nan, result)
     return net.reshape(result, net.shape)
+
+
+def _has_no_nan(net: Network, x: Value) -> bool:
+    """Integers cannot give it, so attention's int8 scores are spared two passes."""
+    if x.source or op_of(net.node) is not aten.amax:
+        return x.source is not None
+    scores = operand(net.node)
+    while scores.target is aten.masked_fill.Scalar and scores.args[2] == -math.inf:
+        scores = operand(scores)
+    integers = role_of(scores) == "matmul" and is_quantized_layer(scores)
+    return integers and all(qdq.format_in(operand(scores, i)).integer for i in (0, 1))
 
 
 def _reduce_all(op: str, net: Network, x: Value, *_: object) -> Value:

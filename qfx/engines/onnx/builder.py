@@ -10,6 +10,7 @@ import torch
 from onnx import TensorProto, helper
 
 from qfx.converters.builder import Builder, Size, Unsupported, Value, Window, output_names
+from qfx.converters.network import Network
 from qfx.ir.compressed import Compressed
 from qfx.ir.formats import FLOAT8, INT4, UINT4, Format
 from qfx.ir.grid import Grid
@@ -74,6 +75,7 @@ class OnnxBuilder(Builder):
         self._nodes: list[_Node] = []
         self._outputs: list[onnx.ValueInfoProto] = []
         self._dynamic: dict[str, list[str]] = {}
+        self._reals: dict[str, Value] = {}  # What each Q reads.
         self._numbers = itertools.count()
         self._symbols: dict[Size, str] = collections.defaultdict(lambda: f"n{len(self._symbols)}")
 
@@ -185,7 +187,8 @@ class OnnxBuilder(Builder):
         return self.node(op, x, scale, zero_point, **layout)  # ONNX leaves out what is None.
 
     def quantize(self, x: Value, grid: Grid) -> str:
-        return self.rounding("QuantizeLinear", x, grid)
+        self._reals[result := self.rounding("QuantizeLinear", x, grid)] = x
+        return result
 
     def dequantize(self, x: Value, grid: Grid, dtype: torch.dtype) -> str:
         return self.rounding("DequantizeLinear", x, grid)
@@ -266,6 +269,15 @@ class OnnxBuilder(Builder):
 
     def matmul(self, a: Value, b: Value) -> str:
         return self.node("MatMul", a, b)
+
+    def scores(self, query: Value, key: Value) -> str:
+        """The key is transposed before its Q. ONNX Runtime fails on a Transpose after an int8 DQ."""
+        assert key.source is not None
+        (integers, grid), net = key.source, Network(self)
+        if grid.axis is not None or integers.handle not in self._reals:
+            raise self.lacks("int8 attention with such a key")
+        integers = net.quantize(net.swap(self._reals[integers.handle], -2, -1), grid)
+        return self.matmul(query, net.dequantize(integers, grid, key.dtype))
 
     def conv(self, x: Value, weight: Value, bias: Value | None, window: Window, groups: int) -> str:
         return self.node("Conv", x, weight, bias, group=groups, **window_attributes(window))

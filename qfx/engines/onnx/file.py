@@ -34,6 +34,12 @@ _ENGINES = ("openvino", "onnxruntime")
 _ALIGNMENT = 4096  # So that a reader can map each weight.
 
 
+class _ForBothEngines(OpenVinoBuilder):
+    """OpenVINO's forms, but for the one that ONNX Runtime cannot load."""
+
+    scores = OnnxBuilder.scores
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class OnnxFile:
     """Options of `.onnx` files.
@@ -61,7 +67,7 @@ class OnnxFile:
     def write(self, graph: Module, path: Path) -> None:
         # Compilers for NPUs and GPUs match plain Q/DQ patterns, which the workarounds would hide.
         for_openvino = State(graph).engine == "openvino" and not _has_float8(graph)
-        builder = OpenVinoBuilder("ONNX", saturates=False) if for_openvino else self.builder()
+        builder = _ForBothEngines("ONNX", saturates=False) if for_openvino else self.builder()
         builder.weights_apart = self.external_data
         model = build(graph, builder)
         with contextlib.ExitStack() as drafts:

@@ -203,11 +203,9 @@ class OpenVINO(CpuEngine["Program"]):
         return None
 
     def _why_scores_in_float(self, attention: Node) -> str | None:
-        return (
-            "`int8_attention` is off"
-            if self.int8_attention is False
-            else self.why_in_float(attention)
-        )
+        if self.int8_attention is False:
+            return "`int8_attention` is off"
+        return super()._why_scores_in_float(attention)
 
     def _warn_of_float_kernels(
         self, part: GraphModule, kernels: list[set[Product]], program: "Program"

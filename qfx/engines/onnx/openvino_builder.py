@@ -68,6 +68,7 @@ class OpenVinoBuilder(CpuBuilder):
         self._dequantized, self._scaled = set[str](), set[str]()
         self._no_vectors, self._unfusable, self._activated = set[str](), set[str](), set[str]()
         self._joined, self._float_sums, self._pads_points = set[str](), set[str](), False
+        self._int8_products, self._unmended = set[str](), dict[tuple[str, str], str]()
 
     def node(self, op: str, *inputs: Value | str | None, **attributes: object) -> str:
         result = super().node(op, *inputs, **attributes)
@@ -255,22 +256,32 @@ class OpenVinoBuilder(CpuBuilder):
 
     def matmul(self, a: Value, b: Value) -> str:
         """It multiplies two activations in int8 only if both their zero points are 0."""
+        quantized = a.source and b.source
         if a.source and b.source and b.source[0].constant is None and a.source[0].constant is None:
             signed = functools.partial(self.rounding, "DequantizeLinear", *a.source)
             a = Value(signed, a.shape, a.dtype)
         self._no_vectors.add(product := super().matmul(a, b))
-        if not (b.source or b.handle in self._dequantized):
+        if quantized:
+            self._int8_products.add(product)
+        elif not (b.source or b.handle in self._dequantized):
             del self.work[product]  # It may share a kernel with attention's int8 scores.
         return product
 
     def scores(self, query: Value, key: Value) -> str:
-        """With VNNI, this product, the softmax and the next product become one kernel."""
-        if self._int8_attention and query.source:
-            operands = self.rounding("DequantizeLinear", *query.source), self.second(key, "any")
+        """With VNNI, this product, the softmax and the next product become one kernel.
+
+        That kernel takes in a Transpose after the key's DQ. One before the Q would be a slow copy.
+        """
+        assert query.source is not None
+        if self._int8_attention:
+            first, second = (
+                self.rounding("DequantizeLinear", *query.source),
+                self.second(key, "any"),
+            )
         else:
-            operands = self._in_float(query).handle, self._in_float(key)
+            first, second = self._in_float(query).handle, self._in_float(key)
         order = [*range(key.rank - 2), key.rank - 1, key.rank - 2]
-        product = self.node("MatMul", operands[0], self.node("Transpose", operands[1], perm=order))
+        product = self.node("MatMul", first, self.node("Transpose", second, perm=order))
         self._no_vectors.add(product)
         batch = broadcast_shape(query.shape[:-2], key.shape[:-2])
         return self._counted(product, *batch, query.shape[-2], *key.shape[-2:])
@@ -288,14 +299,20 @@ class OpenVinoBuilder(CpuBuilder):
         return result
 
     def reduce(self, op: str, x: Value, axes: Sequence[int]) -> str:
-        """It starts an extreme from a finite number, so its max of only -inf would be finite."""
+        """It starts an extreme from a finite number, so its max of only -inf would be finite.
+
+        Mending that takes three more passes, which attention's scores are spared.
+        """
         result = self._reduce(op, x, axes)
-        if op in ("sum", "mean") or not x.dtype.is_floating_point or x.handle in self._dequantized:
+        finite = x.handle in self._dequantized or x.handle in self._int8_products
+        if op in ("sum", "mean") or not x.dtype.is_floating_point or finite:
             return result
         end = self.constant(torch.tensor(-math.inf if op == "max" else math.inf))
         at_end = self.node("Equal", self._apart(x), end)
         all_are = self._reduce("min", Value(lambda: at_end, x.shape, torch.bool), axes)
-        return self._barrier(self.node("Where", all_are, end, result))
+        mended = self._barrier(self.node("Where", all_are, end, result))
+        self._unmended[op, mended] = result
+        return mended
 
     def _reduce(self, op: str, x: Value, axes: Sequence[int]) -> str:
         """These go wrong if it fuses the next op: any from or to integers, and any along rows."""
@@ -316,6 +333,9 @@ class OpenVinoBuilder(CpuBuilder):
         return self._barrier(result) if extreme else result
 
     def binary(self, op: str, a: Value, b: Value) -> str:
+        raw = self._unmended.get((op, a.handle))
+        if raw and b.constant is not None and b.constant.isfinite().all():
+            a = Value(lambda: raw, a.shape, a.dtype)  # The bound hides the difference.
         by_channel = [x for x in (a, b) if x.constant is not None and x.constant.numel() > 1]
         if by_channel:
             # With dynamic shapes, a linear layer misreads a fused constant for each row, too.
