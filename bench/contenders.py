@@ -31,10 +31,13 @@ def _first(samples: Samples) -> Samples:
     return tuple(x[:1].clone() for x in samples)
 
 
-def make_qfx(effort: int, model: nn.Module, data: Samples, transformer: bool, file: Path) -> Made:
+def make_qfx(
+    effort: int, attention: str, model: nn.Module, data: Samples, transformer: bool, file: Path
+) -> Made:
     import qfx
 
-    graph = qfx.quantize(model, batches(data, CALIBRATION_BATCH), effort=effort)
+    target = dataclasses.replace(qfx.get_target("cpu"), attention=attention)
+    graph = qfx.quantize(model, batches(data, CALIBRATION_BATCH), target=target, effort=effort)
     return qfx.lower(graph, strict=True), lambda: qfx.save(graph, file)
 
 
@@ -185,9 +188,9 @@ class Contender:
     transformers: bool | None = None
 
 
-def _qfx(effort: int) -> Contender:
-    start, make = functools.partial(start_qfx, "openvino"), functools.partial(make_qfx, effort)
-    return Contender("qfx", start, f"effort{effort}.qfx", make)
+def _qfx(file: str, effort: int, attention: str = "open", only: bool | None = None) -> Contender:
+    make = functools.partial(make_qfx, effort, attention)
+    return Contender("qfx", functools.partial(start_qfx, "openvino"), file, make, only)
 
 
 CONTENDERS = {
@@ -203,8 +206,9 @@ CONTENDERS = {
     ),
     "fx-x86": Contender("static", start_fx, "fx.pt", make_fx, False),
     "torchao-inductor": Contender("static", start_inductor, "inductor1.pt2", make_inductor),
-    "qfx-effort0": _qfx(0),
-    "qfx": _qfx(1),
-    "qfx-effort2": _qfx(2),
+    "qfx-effort0": _qfx("effort0.qfx", 0),
+    "qfx": _qfx("effort1.qfx", 1),
+    "qfx-effort2": _qfx("effort2.qfx", 2),
+    "qfx-scores": _qfx("scores.qfx", 1, "scores", only=True),
     "qfx-onnxruntime": Contender("qfx", functools.partial(start_qfx, "onnxruntime"), "effort1.qfx"),
 }

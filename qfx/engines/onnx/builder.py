@@ -271,7 +271,7 @@ class OnnxBuilder(Builder):
         return self.node("MatMul", a, b)
 
     def scores(self, query: Value, key: Value) -> str:
-        """The key is transposed before its Q. ONNX Runtime fails on a Transpose after an int8 DQ."""
+        """The key is transposed before its Q: ONNX Runtime fails if that follows an int8 DQ."""
         assert key.source is not None
         (integers, grid), net = key.source, Network(self)
         if grid.axis is not None or integers.handle not in self._reals:
