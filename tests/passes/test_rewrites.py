@@ -155,7 +155,7 @@ def test_a_slice_can_move_up_to_attention_and_leave_its_query_whole():
         ({"anchors": "conv"}, "`anchors` is a set of roles"),
         ({"fused": ""}, "`fused` is a set of roles"),
         ({"shared": None}, "`shared` is a set of roles"),
-        ({"attention": "whole"}, "'open' or 'float'"),
+        ({"attention": "whole"}, "'open', 'float' or 'scores'"),
     ],
 )
 def test_a_malformed_target_is_refused(change, message):
