@@ -35,3 +35,11 @@ def pytest_collectstart(collector):
 @pytest.fixture(autouse=True)
 def seed():
     reseed()
+
+
+@pytest.fixture
+def no_gradients():
+    import torch
+
+    with torch.no_grad():
+        yield

@@ -23,12 +23,6 @@ ENGINES = ("openvino", "onnxruntime")
 pytestmark = [pytest.mark.usefixtures("no_gradients"), pytest.mark.filterwarnings(NO_KERNEL)]
 
 
-@pytest.fixture
-def no_gradients():
-    with torch.no_grad():
-        yield
-
-
 def conv(**options):
     return nn.Conv2d(4, 4, 3, **{"padding": 1, **options})
 

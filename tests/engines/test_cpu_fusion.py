@@ -20,12 +20,7 @@ from tests.testing.engines import DynamicOpenVINO
 SCORES = dataclasses.replace(qfx.get_target("cpu"), attention="scores")
 BATCH, TOKENS, WIDTH = 2, 24, 32
 PROJECTIONS, EACH_PRODUCT = 4 * WIDTH, TOKENS  # Multiply-adds for each element of the input.
-
-
-@pytest.fixture(autouse=True)
-def no_gradients():
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("no_gradients")
 
 
 def kernels(fast):

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 
 import torch
+from torch.fx import Node
 
 from qfx.converters.builder import Unsupported, Value
 from qfx.converters.network import Network, flattened, is_static
@@ -29,18 +30,19 @@ def _axes(x: Value, axes: Axes) -> Sequence[int]:
 def reduced(op: str, net: Network, x: Value, axes: Axes = None, *_: object) -> Value:
     x = net.cast(x, torch.int32 if net.dtype == torch.bool else net.dtype)
     result = net.reduce(op, x, axes := _axes(x, axes))
-    if op in ("min", "max") and x.dtype.is_floating_point and not _has_no_nan(net, x):
+    extreme = op in ("min", "max") and x.dtype.is_floating_point
+    if extreme and x.source is None and not _is_peak_of_integer_scores(net.node):
         with contextlib.suppress(Unsupported):  # Engines pass over NaN, where PyTorch returns it.
             numbers = net.reduce("min", net.cast(net.binary("eq", x, x), x.dtype), axes)
             result = net.where(net.binary("eq", numbers, 0), math.nan, result)
     return net.reshape(result, net.shape)
 
 
-def _has_no_nan(net: Network, x: Value) -> bool:
-    """Integers cannot give it, so attention's int8 scores are spared two passes."""
-    if x.source or op_of(net.node) is not aten.amax:
-        return x.source is not None
-    scores = operand(net.node)
+def _is_peak_of_integer_scores(node: Node) -> bool:
+    """A product of integers has no NaN, so opened attention is spared two passes."""
+    if op_of(node) is not aten.amax:
+        return False
+    scores = operand(node)
     while scores.target is aten.masked_fill.Scalar and scores.args[2] == -math.inf:
         scores = operand(scores)
     integers = role_of(scores) == "matmul" and is_quantized_layer(scores)

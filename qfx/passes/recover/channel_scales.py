@@ -84,8 +84,8 @@ def for_both(channels: Channels, layers: Layers, least_gain: float) -> Scales | 
             total = total + window * (steps * powers.view(len(weight), -1).sum(1)).sum()
         return float(total)
 
-    # All that the centre and the scales depend on comes from half of the samples. Ones that fitted
-    # all would look better than they are, here and in calibration, and new data would be clipped.
+    # The centre and each candidate come from half of the samples. Ones that fitted all would look
+    # better than they are, here and in calibration, and new data would be clipped.
     half_mean, half_variance = channels.moments(1)
     centre = torch.zeros_like(mean) if channels.padded else half_mean
     reach = torch.maximum(channels.highs[1] - centre, centre - channels.lows[1])
