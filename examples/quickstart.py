@@ -1,7 +1,7 @@
 """Quantize a pretrained ResNet-50, run it in int8, and print its size, speed and agreement.
 
-The pictures are photographs that scikit-image ships. A real job calibrates on a hundred or more
-samples of its own data.
+It runs on a GPU if there is one, and otherwise on the CPU. The pictures are photographs that
+scikit-image ships. A real job calibrates on a hundred or more samples of its own data.
 """
 
 import skimage.data
@@ -12,7 +12,8 @@ from torchvision.transforms.functional import five_crop
 
 import qfx
 
-model = timm.create_model("resnet50.a1_in1k", pretrained=True).eval()
+device, target = ("cuda", "gpu") if torch.cuda.is_available() else ("cpu", "cpu")
+model = timm.create_model("resnet50.a1_in1k", pretrained=True).eval().to(device)
 preprocess = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
 
 
@@ -23,6 +24,6 @@ def views(*names: str) -> list[torch.Tensor]:
     return [preprocess(picture)[None] for picture in photos + parts]
 
 
-quantized = qfx.quantize(model, views("astronaut", "coffee", "rocket", "coins", "grass"))
+quantized = qfx.quantize(model, views("astronaut", "coffee", "rocket", "coins", "grass"), target=target)
 fast = qfx.lower(quantized)
 print(qfx.compare(model, fast, views("chelsea", "camera")))

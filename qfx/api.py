@@ -239,7 +239,7 @@ def lower(
 
     def lowered(part: object) -> Lowered:
         own = adopt(part, "lower")
-        chosen = get_engine(engine or State(own).engine, options)
+        chosen = get_engine(engine or State(own).engine, options, device_of(own))
         chosen = chosen if engine or "provider" in options else with_rivals(chosen)
         return Lowered(_for_engines(own), chosen, strict, check_nan)
 

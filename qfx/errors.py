@@ -21,6 +21,10 @@ class Unsupported(Error):
     """What an imported model asks of qfx while it runs, which is no fault of the data."""
 
 
+class EngineFailure(Error):
+    """An engine could not compile or run a valid part. PyTorch runs it, with a warning."""
+
+
 class Warning(UserWarning):
     """The result is right, but slower or less general than the user may expect."""
 

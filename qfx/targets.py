@@ -70,6 +70,14 @@ _MIGRAPHX = dataclasses.replace(
     _TENSORRT, name="migraphx", engine="migraphx", anchors=_roles("conv linear matmul")
 )
 
+_GPU = dataclasses.replace(
+    _TENSORRT,
+    name="gpu",
+    engine="triton",
+    followers=_TENSORRT.followers | _roles("resize"),
+    fused=_CPU.fused,
+)
+
 
 def _weights_only(name: str, engine: str, weight: Spec) -> Target:
     rows = _PER_CHANNEL if weight.symmetric else _ROWS
@@ -130,6 +138,10 @@ PRESETS = {
         ),
         _MIGRAPHX,
         _TENSORRT,
+        _GPU,
+        dataclasses.replace(_float8("gpu-fp8", _GPU, torch.float8_e4m3fn), anchors=_GPU.anchors),
+        _weights_only("gpu-w8", "triton", dataclasses.replace(_PER_CHANNEL, observer="search")),
+        _weights_only("gpu-w4", "triton", _BLOCKS),
         _weights_only("cpu-w8", "openvino", dataclasses.replace(_ROWS, observer="search")),
         _weights_only("cpu-w4", "openvino", _BLOCKS),
         _weights_only("migraphx-w4", "migraphx", _BLOCKS),

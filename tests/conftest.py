@@ -1,3 +1,4 @@
+import importlib
 import os
 
 import pytest
@@ -6,6 +7,9 @@ for name in ("ORT_DISABLE_TELEMETRY", "OPENVINO_TELEMETRY_OPTOUT", "HF_HUB_DISAB
     os.environ[name] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
+
+if not importlib.import_module("torch").cuda.is_available():  # Before anything imports Triton.
+    os.environ["TRITON_INTERPRET"] = "1"
 
 pytest.register_assert_rewrite("tests.converters.harness")
 

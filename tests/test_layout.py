@@ -14,7 +14,7 @@ ORDER = (
     "errors ir observers targets data capturing formats passes converters engines report drivers"
 )
 LAYERS = [*ORDER.split(), "bridges", "api", "cli", "testing"]
-ENGINES = ["migraphx", "tensorrt", "onnx", "dynamo"]
+ENGINES = ["migraphx", "tensorrt", "triton", "onnx", "dynamo"]
 FILES = {
     ".".join(file.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): file
     for file in PACKAGE.rglob("*.py")

@@ -17,7 +17,7 @@ _MODEL = (
     "or a .pt2, .onnx or .qfx file"
 )
 _DATA = "a folder of images, a .txt file, a .npy or .npz file, or a folder of those"
-_ENGINE = "openvino, onnxruntime, migraphx or tensorrt; by default the target's"
+_ENGINE = "openvino, onnxruntime, triton, migraphx or tensorrt; by default the target's"
 
 
 def _positive(text: str) -> int:

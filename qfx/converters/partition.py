@@ -7,22 +7,22 @@ from collections.abc import Collection, Iterable
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
-from qfx.converters.builder import Builder
-from qfx.converters.table import dry_run, is_number
+from qfx.converters.table import is_number
 from qfx.ir import qdq
 from qfx.ir.edit import attribute, is_pure, value_of
 
 
 def partition(
-    graph: GraphModule, builder: Builder
+    graph: GraphModule, reasons: dict[Node, str], constants: set[Node]
 ) -> tuple[GraphModule, dict[str, GraphModule], dict[Node, str]]:
     """A flat graph that calls each part, the parts by name, and why each other op is left out.
+
+    `reasons` and `constants` are an engine's answer to `unsupported`.
 
     Nodes go into stages, each as early as its inputs allow: PyTorch runs the even stages and the
     engine the odd ones. Constants, sizes and DQs belong to no stage, and are copied to wherever
     they are used. That keeps every DQ with its op, and integers on the edges between the stages.
     """
-    reasons, constants = dry_run(graph, builder)
     nodes = list(graph.graph.nodes)
     results = graph.graph.output_node().all_input_nodes
     cheap = {node for node in nodes if is_number(node) or qdq.is_dequantize(node)}

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
 
+import torch
+
 from qfx.engines.base import Engine, Exporter, Runner
 from qfx.engines.lowered import Lowered
 from qfx.engines.program import ProgramFile
@@ -17,7 +19,9 @@ _ENGINES = {
     "onnxruntime": "onnx.onnxruntime.OnnxRuntime",
     "migraphx": "migraphx.MIGraphX",
     "tensorrt": "tensorrt.TensorRT",
+    "triton": "triton.Triton",
 }
+_ON_CPU = ("openvino", "onnxruntime")
 _SUFFIXES = {
     ".onnx": "onnx.file.OnnxFile",
     ".pt2": "program.ProgramFile",
@@ -36,20 +40,25 @@ def _class_taking(options: Mapping[str, object], place: str) -> type:
     return cls
 
 
-def get_engine(engine: Engine | str, options: Mapping[str, object]) -> Engine:
+def get_engine(
+    engine: Engine | str, options: Mapping[str, object], near: torch.device | None = None
+) -> Engine:
+    """An engine that is given by name and has the option `gpu` runs on `near`, if that is one."""
     if isinstance(engine, Engine):
         return dataclasses.replace(engine, **options) if options else engine  # type: ignore[type-var]
     if not isinstance(engine, str) or engine not in _ENGINES:
         raise Error(f"There is no engine {engine!r}. Use one of: {', '.join(_ENGINES)}.")
-    return _class_taking(options, _ENGINES[engine])(**options)
+    cls = _class_taking(options, _ENGINES[engine])
+    here = {"gpu": near.index} if near and near.type == "cuda" and hasattr(cls, "gpu") else {}
+    return cls(**{**here, **options})
 
 
 def with_rivals(engine: Engine) -> Engine:
     """The same engine, whose tuning also tries the other CPU engine, if that is installed."""
-    if not engine.tune or engine.rivals:
+    if not engine.tune or engine.rivals or engine.name not in _ON_CPU:
         return engine
     shared = {name: getattr(engine, name) for name in ("threads", "verify")}
-    others = [x for x in ("openvino", "onnxruntime") if x != engine.name and find_spec(x)]
+    others = [x for x in _ON_CPU if x != engine.name and find_spec(x)]
     return get_engine(engine, {"rivals": tuple(get_engine(name, shared) for name in others)})
 
 

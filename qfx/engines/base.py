@@ -1,6 +1,5 @@
 """What an engine is, and what an exporter is."""
 
-import abc
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import ClassVar, Protocol
@@ -9,17 +8,15 @@ import torch
 from torch.fx import GraphModule, Node
 
 from qfx.converters import Builder
-from qfx.errors import Error
+from qfx.converters.table import dry_run
+from qfx.engines.wrappers import Program
+from qfx.engines.wrappers.bound import Bound, Runner
+from qfx.engines.wrappers.checked import Attempt, Checked
+from qfx.errors import EngineFailure, Error
 from qfx.formats.atomic import PathLike
 from qfx.ir.grid import Grid
 from qfx.ir.layers import compressed_layers, has_quantized_scores, quantized_layers
 from qfx.ir.module import Module
-
-Runner = Callable[[Sequence[torch.Tensor], Sequence[torch.Tensor]], None]
-"""Computes from the inputs into the outputs. All are contiguous, and on the engine's device.
-
-It may be called from several threads at once, and writes to no tensor after it returns.
-"""
 
 
 class Request(Protocol):
@@ -39,12 +36,11 @@ Stateful = Callable[[], Request]
 """A program that keeps state. It makes a request for each sequence of calls."""
 
 
-class EngineFailure(Error):
-    """An engine could not compile or run a valid part. PyTorch runs it, with a warning."""
+class Engine:
+    """Says on which `device` it runs, what is `unsupported`, and what the `program` for a part is.
 
-
-class Engine(abc.ABC):
-    """A builder and a way to run what it built. Subclasses are frozen dataclasses of options.
+    An engine with a `builder` and `compile` needs neither of the last two. Subclasses are frozen
+    dataclasses of options.
 
     Attributes:
         name: For reports.
@@ -64,13 +60,26 @@ class Engine(abc.ABC):
     tune: bool = False
     rivals: Sequence["Engine"] = ()
 
-    @abc.abstractmethod
+    def device(self) -> torch.device:
+        """Where the engine runs. It raises an Error if it cannot run on this machine."""
+        return torch.device("cpu")
+
+    def unsupported(self, graph: GraphModule) -> tuple[dict[Node, str], set[Node]]:
+        """The nodes that it cannot run, with the reasons, and those that it takes as constants."""
+        return dry_run(graph, self.builder())
+
+    def program(self, part: GraphModule) -> Program:
+        """What runs a graph of flat tensors. It compiles when it is first called."""
+        program = Bound(part, self.builder(), self.compile, self.device())
+        return Checked(part, self.name, [Attempt(program)]) if self.verify else program
+
     def builder(self) -> Builder:
         """A new, empty builder."""
+        raise Error(f"{type(self).__name__} has no builder. Give it `builder` and `compile`.")
 
-    @abc.abstractmethod
     def compile(self, part: GraphModule) -> Runner:
         """Compile a graph of flat tensors, starting from `build(part, self.builder())`."""
+        raise Error(f"{type(self).__name__} cannot compile. Give it `builder` and `compile`.")
 
     def compile_stateful(self, graph: GraphModule, state: Sequence[tuple[int, int]]) -> Stateful:
         """Compile a graph whose last inputs are replaced by its last outputs, in these pairs."""
@@ -91,10 +100,6 @@ class Engine(abc.ABC):
     def pays_to_pad(self) -> bool:
         """Whether dynamic shapes cost it more than a few further tokens would."""
         return False
-
-    def device(self) -> torch.device:
-        """Where the engine runs. It raises an Error if it cannot run on this machine."""
-        return torch.device("cpu")
 
     def check(self, graph: Module) -> None:
         """Raise an Error if the options do not fit this graph."""
@@ -127,6 +132,10 @@ class Engine(abc.ABC):
 
     def compressed_multiply_adds(self, part: GraphModule) -> int | None:
         """Likewise, how many are in kernels that take float inputs and compressed weights."""
+        return None
+
+    def float8_multiply_adds(self, part: GraphModule) -> int | None:
+        """Likewise, how many are in FP8."""
         return None
 
 

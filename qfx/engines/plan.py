@@ -42,7 +42,7 @@ class Plan:
     """
 
     def __init__(self, graph: Module, engine: Engine) -> None:
-        outer, parts, self.in_pytorch = partition(graph, engine.builder())
+        outer, parts, self.in_pytorch = partition(graph, *engine.unsupported(graph))
         self.graph, self.run = graph, outer.forward
         self.parts = [Part(part, engine) for part in parts.values()]
         for name, part in zip(parts, self.parts, strict=True):

@@ -97,7 +97,7 @@ class Plans:
         with forking.compiling:
             if not self._dynamic_tried:
                 plan, state = self._new(None), self._graph.signature.state
-                guards = Guards(plan.graph, [i for i, _ in state if self._engine.takes_empty])
+                guards = Guards.of(plan.graph, [i for i, _ in state if self._engine.takes_empty])
                 self._dynamic = None if plan.in_pytorch else (plan, guards)
                 self._dynamic_tried = True
             return self._dynamic

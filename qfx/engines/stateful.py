@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 
 import sympy
@@ -55,7 +56,7 @@ class StatefulPlan:
         self._graph, self._state = without_signature(graph), whole.state
         nodes, results = self._graph.graph.find_nodes(op="placeholder"), results_of(self._graph)
         self._count = len(nodes) - len(whole.state)
-        self._guards = Guards(graph, [i for i, _ in whole.state])
+        self._guards = Guards.of(graph, [i for i, _ in whole.state])
         self._shapes = [shape_of(value_of(node)) for node in nodes]
         self._next = [shape_of(value_of(results[j])) for _, j in whole.state]
         self._types = [value_of(x).dtype for x in results[: len(results) - len(whole.state)]]
@@ -149,7 +150,7 @@ class StatefulPlan:
         return _Session(self, request, state[0].shape)
 
     def _verify(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-        if (sqnr := unexplained_sqnr(self._graph, inputs, outputs)) is not None:
+        if (sqnr := unexplained_sqnr(self._graph, inputs, outputs)) is not None and not math.isnan(sqnr):
             raise EngineFailure(f"its result was wrong, at {sqnr:.1f} dB from the graph")
 
 

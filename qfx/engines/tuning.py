@@ -28,13 +28,13 @@ class Trial(Protocol):
 
     failure: str | None
 
-    def __call__(self, *inputs: Tensor) -> list[Tensor]: ...
+    def __call__(self, *inputs: Tensor) -> Sequence[Tensor]: ...
 
 
 def tuned(
     engine: Engine, part: GraphModule, inputs: Sequence[Tensor], start: Callable[[Engine], Trial]
-) -> tuple[Engine, Engine]:
-    """The engine's usual form, and its fastest.
+) -> tuple[Engine, Engine] | None:
+    """The engine's usual form and its fastest, if it has several.
 
     Each change in turn is timed against the best so far, and stays if it is faster and right.
     """
@@ -67,7 +67,7 @@ def tuned(
 
     first = _with(engine, tune=False, rivals=())
     if not changes:
-        return first, first
+        return None
     if entry := first.cache_entry(part):
         tried = hashlib.sha256(repr([entry[1], *changes]).encode()).hexdigest()
         names = cached(entry[0], f"{tried}.tuned", search, json.loads)

@@ -6,51 +6,83 @@ compared with the graph run *without* rounding, and the engine's error must not 
 Q/DQ graph run with random noise.
 """
 
+import dataclasses
+import functools
+import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from qfx.ir import qdq
-from qfx.ir.edit import constant_of
+from qfx.ir import fused, qdq
+from qfx.ir.edit import arguments, constant_of, is_float, results_of, value_of
 from qfx.ir.grid import Grid
-from qfx.ir.roles import role_of
+from qfx.ir.roles import is_product, role_of
 from qfx.ir.run import run
 from qfx.ir.types import Function, Runtime
 
 _FLOAT_ERROR = 2.0**-15  # Relative, of a long sum in another order.
+_TF32 = 2.0**-10  # What PyTorch's own convs round to on a GPU.
 _APPROXIMATION = 2.0**-21  # Absolute, of an engine's exp, tanh or erf.
 _MARGIN = 1.1
 _TRIALS = 32  # A result of one number needs this many. Most need none.
 
 
+@dataclasses.dataclass(frozen=True)
+class Rounding:
+    """The error that a program may have beyond float32's.
+
+    Attributes:
+        dtype: Each float op may round to this type.
+        harmless: An output with this SQNR against the graph's passes, whatever the cause.
+    """
+
+    dtype: torch.dtype = torch.float32
+    harmless: float = -20 * math.log10(_FLOAT_ERROR)
+
+
 def unexplained_sqnr(
-    part: GraphModule, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
+    part: GraphModule,
+    inputs: Sequence[Tensor],
+    outputs: Sequence[Tensor],
+    rounding: Rounding = Rounding(),  # noqa: B008  It is frozen.
 ) -> float | None:
-    """An output's SQNR against the graph's, if it is further off than rounding can explain."""
+    """An output's SQNR against the graph's, if it is further off than rounding can explain.
+
+    It is NaN if these inputs show nothing, because the graph makes NaN of them.
+    """
     with torch.no_grad():
-        expected = part(*inputs)
+        expected = [torch.as_tensor(x) for x in part(*inputs)]
+        outputs = [torch.as_tensor(x) for x in outputs]
+        if any(a.shape != b.shape for a, b in zip(expected, outputs, strict=True)):
+            return None if any(map(_has_own_sizes, results_of(part))) else -math.inf
         gaps = list(map(_error, expected, outputs))
         sizes = [_error(x, torch.zeros_like(x)) for x in expected]
-        off = [i for i, gap in enumerate(gaps) if gap > _FLOAT_ERROR * sizes[i]]
+        off = [i for i, gap in enumerate(gaps) if gap > sizes[i] / 10 ** (rounding.harmless / 20)]
         if not off:
-            return None
+            return math.nan if any(x.numel() and x.isnan().all() for x in expected) else None
         # With no activation to round, each run would repeat one, and a large model's is long.
-        rounds, unrounded = any(map(_quantizes_activation, part.graph.nodes)), _Unrounded()
+        rounds, unrounded = any(map(_rounds, part.graph.nodes)), _Unrounded()
         exact = run(part, inputs, unrounded) if rounds else expected
         if unrounded.met_nan:  # A Q has no one result for NaN.
-            return None
+            return math.nan
         errors = {i: _error(exact[i], outputs[i]) for i in off}
         seen: dict[int, list[float]] = {i: [] for i in off}
         for trial in range(0, _TRIALS + 1, 1 if rounds else 2):
-            results = run(part, inputs, _Dithered(trial)) if trial else expected
+            results = run(part, inputs, _Dithered(trial, rounding)) if trial else expected
             for i in off:
                 seen[i].append(_error(exact[i], results[i]))
             off = [i for i in off if errors[i] > _explained(seen[i])]
             if not off:
                 return None
     return 20 * float(torch.tensor(sizes[off[0]] / gaps[off[0]]).log10())
+
+
+def _has_own_sizes(node: Node) -> bool:
+    """Whether they depend on the values, so that one that rounds the other way can change them."""
+    return bool(free_unbacked_symbols(value_of(node)))
 
 
 def is_constant(x: Tensor) -> bool:
@@ -65,6 +97,10 @@ def _explained(errors: Sequence[float]) -> float:
 
 def _error(expected: Tensor, actual: Tensor) -> float:
     """The root mean square difference. A value that a mask or an overflow made has none."""
+    if expected.shape != actual.shape:
+        return math.inf
+    if expected.is_complex():
+        expected, actual = torch.view_as_real(expected), torch.view_as_real(actual)
     expected, actual = expected.double(), actual.double()
     gaps = (expected - actual).nan_to_num(torch.inf).where(expected.abs() < 1e30, 0)
     return float(gaps.norm()) / max(gaps.numel(), 1) ** 0.5
@@ -72,6 +108,10 @@ def _error(expected: Tensor, actual: Tensor) -> float:
 
 def _quantizes_activation(node: Node) -> bool:
     return qdq.is_quantize(node) and constant_of(node.args[0]) is None
+
+
+def _rounds(node: Node) -> bool:
+    return value_of(node).itemsize == 1 if fused.is_fused(node) else _quantizes_activation(node)
 
 
 class _Unrounded:
@@ -98,8 +138,9 @@ class _Dithered:
     bias or another rule for ties does, and also give each float op its error.
     """
 
-    def __init__(self, trial: int) -> None:
-        self.together, self.generator = trial % 2 == 0, torch.Generator().manual_seed(trial)
+    def __init__(self, trial: int, rounding: Rounding) -> None:
+        self.together, self.rounding = trial % 2 == 0, rounding
+        self.generator = functools.cache(lambda device: torch.Generator(device).manual_seed(trial))
 
     def __call__(self, node: Node, args: Sequence[Runtime], compute: Function) -> object:
         if _quantizes_activation(node):
@@ -109,10 +150,16 @@ class _Dithered:
             step = grid.over(x.shape)[0].to(x.device) if grid.format.integer else x.abs() / 8
             steps = self._noise(x.new_empty(())) / 64 if self.together else self._noise(x) / 8
             return compute(x.float() + steps * step, *parameters)
+        if fused.is_fused(node) and _rounds(node):  # Its Q cannot be reached, but its scales can.
+            at = list(arguments(node)).index("channels")
+            moved = args[at] * (1 + self._noise(args[at]) / 256)
+            moved[fused.WEIGHT_ZERO] = args[at][fused.WEIGHT_ZERO]
+            return compute(*args[:at], moved, *args[at + 1 :])
         value = compute(*args)
         computed = node.op == "call_function" and not qdq.is_qdq(node)
-        if self.together and computed and isinstance(value, Tensor) and value.is_floating_point():
-            relative = max(torch.finfo(value.dtype).eps, _FLOAT_ERROR)
+        if self.together and computed and is_float(node):
+            least = _TF32 if value.is_cuda and is_product(node) else _FLOAT_ERROR
+            relative = max(torch.finfo(value.dtype).eps, torch.finfo(self.rounding.dtype).eps, least)
             absolute = _APPROXIMATION * (role_of(node) in (None, "activation", "gate"))
             moved = value + self._noise(value) * (value.abs() * relative + absolute)
             return moved.to(value.dtype).where(value.abs() < 1e30, value)
@@ -120,5 +167,5 @@ class _Dithered:
 
     def _noise(self, like: Tensor) -> Tensor:
         """Uniform from -1 to 1."""
-        noise = torch.rand(like.shape, generator=self.generator, dtype=torch.float32, device="cpu")
-        return (2 * noise - 1).to(like.device)
+        noise = torch.empty(like.shape, dtype=torch.float32, device=like.device)
+        return noise.uniform_(generator=self.generator(like.device)).mul_(2).sub_(1)

@@ -114,10 +114,14 @@ def is_pure(node: Node) -> bool:
         return False
     if schema_of(node) is None:
         return True
-    if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
-        given = arguments(node)
-        return given.get("train") is False or given.get("dropout_p") == 0
-    return bool(schema_of(node).returns) and not is_mutation(node)
+    return bool(schema_of(node).returns) and not is_mutation(node) and not is_random(node)
+
+
+def is_random(node: Node) -> bool:
+    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+        return False
+    given = arguments(node)
+    return not (given.get("train") is False or given.get("dropout_p") == 0)
 
 
 def owner_of(node: Node) -> GraphModule:

@@ -5,34 +5,48 @@ from collections.abc import Collection, Hashable, Sequence
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx import GraphModule, Node
 from torch.fx.experimental import symbolic_shapes
 from torch.fx.node import map_arg
 
 from qfx.errors import Error, summary
 from qfx.ir import origin, qdq
-from qfx.ir.edit import attribute, is_pure, schema_of, value_of
+from qfx.ir.edit import attribute, is_pure, owner_of, schema_of, value_of
 from qfx.ir.origin import describe
 from qfx.ir.recurrent import RECURRENT, empty_results
 from qfx.ir.roles import role_of
 from qfx.ir.signature import Input
 from qfx.ir.types import Handle, Runtime
 
+Equal = Collection[tuple[tuple[int, int], tuple[int, int]]]
+"""Pairs of an (input, axis) that have one size."""
+
 
 def propagate(
     graph: GraphModule,
     inputs: Sequence[Input],
     device: torch.device,
-    equal: Collection[tuple[tuple[int, int], tuple[int, int]]] = (),
+    equal: Equal = (),
 ) -> None:
-    """Set every node's example value afresh. The inputs' dynamic axes become symbols.
+    """Set every node's example value afresh. The inputs' dynamic axes become symbols."""
+    fakes = examples(inputs, device, equal)
+    for node in graph.graph.nodes:
+        node.meta.pop("val", None)
+    for node, fake in zip(graph.graph.find_nodes(op="placeholder"), fakes, strict=True):
+        node.meta["val"] = fake
+    complete(graph, fakes[0].fake_mode if fakes else _mode(), symbolic=any(x.dynamic for x in inputs))
 
-    `equal` holds pairs of (input, axis) that have one size.
-    """
-    environment = symbolic_shapes.ShapeEnv()
-    mode = FakeTensorMode(shape_env=environment, allow_non_fake_inputs=True)
-    fakes = []
+
+def _mode() -> FakeTensorMode:
+    return FakeTensorMode(shape_env=symbolic_shapes.ShapeEnv(), allow_non_fake_inputs=True)
+
+
+def examples(
+    inputs: Sequence[Input], device: torch.device, equal: Equal = ()
+) -> list[FakeTensor]:
+    """Tensors without data, in a mode of their own."""
+    mode, fakes = _mode(), []
     for x in inputs:
         kinds = symbolic_shapes.DimDynamic
         dynamic = [kinds.DYNAMIC if i in x.dynamic else kinds.STATIC for i in range(len(x.shape))]
@@ -43,11 +57,7 @@ def propagate(
         fakes.append(mode.from_tensor(example, symbolic_context=context))
     for (a, i), (b, j) in equal:
         torch._check(fakes[a].shape[i] == fakes[b].shape[j])
-    for node in graph.graph.nodes:
-        node.meta.pop("val", None)
-    for node, fake in zip(graph.graph.find_nodes(op="placeholder"), fakes, strict=True):
-        node.meta["val"] = fake
-    complete(graph, mode, symbolic=any(x.dynamic for x in inputs))
+    return fakes
 
 
 def complete(
@@ -71,6 +81,13 @@ def complete(
                     known[key] = value
             except Exception as error:
                 raise Error(f"{describe(node)} rejects its operands: {summary(error)}") from error
+
+
+def inferred(node: Node, like: Node) -> Node:
+    """A new or changed node, with its example value at once. `like` is any node that has one."""
+    with torch.no_grad(), enable_python_dispatcher():
+        node.meta["val"] = _infer(owner_of(node), node, value_of(like).fake_mode)
+    return node
 
 
 def _is_plain(x: object) -> bool:

@@ -1,6 +1,11 @@
 """The passes. Each is a frozen dataclass of its options, called on a GraphModule."""
 
 from qfx.passes.base import Pass
+from qfx.passes.fuse.fuse_attention import FuseAttention
+from qfx.passes.fuse.fuse_layers import FuseLayers
+from qfx.passes.fuse.hoist_quantize import HoistQuantize
+from qfx.passes.fuse.join_layers import JoinLayers
+from qfx.passes.fuse.narrow_floats import NarrowFloats
 from qfx.passes.npu.annotate import AnnotateForNpu
 from qfx.passes.npu.rewrite import RewriteForNpu
 from qfx.passes.pipeline import Pipeline
@@ -20,6 +25,7 @@ from qfx.passes.rewrite.fold_affine import FoldAffine
 from qfx.passes.rewrite.fold_batch_norm import FoldBatchNorm
 from qfx.passes.rewrite.fold_shuffles import FoldShuffles
 from qfx.passes.rewrite.hoist_slices import HoistSlices
+from qfx.passes.rewrite.keep_nan import KeepNaN
 from qfx.passes.rewrite.open_attention import OpenAttention
 
 __all__ = [
@@ -34,9 +40,15 @@ __all__ = [
     "FoldAffine",
     "FoldBatchNorm",
     "FoldShuffles",
+    "FuseAttention",
+    "FuseLayers",
+    "HoistQuantize",
     "HoistSlices",
     "InsertObservers",
     "InsertQDQ",
+    "JoinLayers",
+    "KeepNaN",
+    "NarrowFloats",
     "OpenAttention",
     "Pass",
     "Pipeline",

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import math
 import statistics
-import warnings
 from collections.abc import Callable
 from typing import SupportsFloat
 
@@ -14,7 +13,6 @@ from torch import nn
 from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from qfx import errors
 from qfx.capturing import autocast
 from qfx.capturing.eval_mode import evaluating
 from qfx.capturing.foreign import adopt
@@ -22,14 +20,15 @@ from qfx.capturing.model import capture
 from qfx.capturing.program import as_model
 from qfx.data.batches import Batches, Data
 from qfx.data.calls import Call, Inputs
-from qfx.engines import Lowered
+from qfx.engines import Engine, Lowered, get_engine
 from qfx.engines.deferred import Deferred
 from qfx.engines.timing import interleaved
+from qfx.errors import muted
 from qfx.formats.atomic import PathLike, check_writable, replacing
 from qfx.ir.edit import value_of
 from qfx.ir.partial import Partial
 from qfx.ir.types import Anything
-from qfx.passes import Pipeline
+from qfx.passes.pipeline import apply
 from qfx.passes.rewrite import sequences
 from qfx.report import advice, html
 from qfx.report.agreement import Agreement, part_noise, samples_in, score, scores_a_model
@@ -53,6 +52,7 @@ class Comparison:
         float_size: The bytes of the float model's weights.
         latency, float_latency: Seconds for the first batch, quantized and in PyTorch's float.
         engine_float_latency: The same for the float model on the quantized model's engine.
+        engine_float: What that ran in: "float", or on the triton engine "compiled float16".
         cosine: The mean cosine similarity of each sample's first such output.
         metric: The user's metric: of the quantized model, or its mean over the two models' results.
         float_metric: The float model's, for a metric that takes one model.
@@ -76,6 +76,7 @@ class Comparison:
     float_metric: float | None = None
     differing: dict[str, tuple[int, int]] = dataclasses.field(default_factory=dict, hash=False)
     parts: dict[str, float] = dataclasses.field(default_factory=dict, hash=False)
+    engine_float: str = "float"
 
     @property
     def size(self) -> int:
@@ -93,7 +94,10 @@ class Comparison:
 
     def rows(self) -> list[tuple[str, str]]:
         agreement = "" if self.top1_agreement is None else f"{self.top1_agreement:.1%}"
-        floats = {"PyTorch": self.float_latency, self.inspection.engine: self.engine_float_latency}
+        floats = {
+            "float on PyTorch": self.float_latency,
+            f"{self.engine_float} on {self.inspection.engine}": self.engine_float_latency,
+        }
         baseline = "" if self.float_metric is None else f", from {self.float_metric:.4g} in float"
         sqnr = "none" if self.sqnr is None else f"{self.sqnr:.1f} dB"
         parts = sorted(self.parts.items(), key=lambda part: part[1])[:_SHOWN_PARTS]
@@ -110,7 +114,7 @@ class Comparison:
             ("size", f"{megabytes(self.size)}, from {megabytes(self.float_size)} in float"),
             ("latency", f"{self.latency * 1e3:.2f} ms for a batch of {self.batch_size}"),
             *(
-                ("", f"{time / self.latency:.2f}× as fast as float on {name} ({time * 1e3:.2f} ms)")
+                ("", f"{time / self.latency:.2f}× as fast as {name} ({time * 1e3:.2f} ms)")
                 for name, time in floats.items()
                 if time
             ),
@@ -183,9 +187,12 @@ def compare(
     with evaluating(model), evaluating(quantized):
         if metric is not None and of_models:
             own, baseline = score(metric, quantized), score(metric, model)
-        contenders = {"int8": quantized, "float": model, **_engine_float(model, quantized, kept[0])}
         timed = kept[0].map(torch.clone)
-        times = interleaved({name: functools.partial(timed, m) for name, m in contenders.items()})
+        calls = {"int8": functools.partial(timed, quantized), "float": functools.partial(timed, model)}
+        kind = "float"
+        if isinstance(quantized, Lowered):
+            kind, calls["engine"] = _engine_float(model, quantized.engine, timed)
+        times = interleaved(calls)
     latency = {name: statistics.median(medians) for name, medians in times.items()}
     return Comparison(
         inspection=inspection,
@@ -203,6 +210,7 @@ def compare(
         float_metric=baseline,
         differing=agreement.differing,
         parts={path: noise.sqnr for path, noise in parts.items()},
+        engine_float=kind,
     )
 
 
@@ -214,14 +222,23 @@ def _sizes_vary(graph: nn.Module) -> bool:
     return any(free_unbacked_symbols(x) for x in values if isinstance(x, torch.Tensor))
 
 
-def _engine_float(model: nn.Module, quantized: nn.Module, call: Call) -> dict[str, nn.Module]:
-    """The float model on the same engine, which is the fair baseline for int8."""
-    if not isinstance(quantized, Lowered):
-        return {}
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", errors.Warning)  # Lowering has said all that already.
-        graph = Pipeline(sequences.for_engines()).in_place(capture(model, call, batch=False))
-        return {"engine": Lowered(graph.graph_module, quantized.engine)}
+@muted()  # Lowering has said all that already.
+def _engine_float(
+    model: nn.Module, engine: Engine, call: Call
+) -> tuple[str, Callable[[], object]]:
+    """The float model on the same engine, which is the fair baseline, and what it is called."""
+    graph = apply(sequences.for_engines(), capture(model, call, batch=False), in_place=True)
+    if engine.name != "triton":
+        return "float", functools.partial(call, Lowered(graph, engine))
+    narrow = {torch.float32: torch.float16}
+    dtype = next((x.dtype for x in graph.parameters()), torch.float32)
+    if dtype in narrow:
+        graph, call = graph.half(), call.map(lambda x: x.to(narrow.get(x.dtype, x.dtype)))
+    for weight in (x for x in graph.parameters() if x.ndim == 4):
+        weight.data = weight.data.contiguous(memory_format=torch.channels_last)
+    fast = Lowered(graph, get_engine(engine, {"verify": False}))
+    kind = str(narrow.get(dtype, dtype)).removeprefix("torch.")
+    return f"compiled {kind}", functools.partial(call, fast)
 
 
 @autocast.only({})

@@ -13,6 +13,7 @@ from qfx.capturing import autocast
 from qfx.capturing.foreign import adopt
 from qfx.engines import Lowered
 from qfx.engines.plan import specialize
+from qfx.engines.wrappers import remarks_of
 from qfx.ir import qdq
 from qfx.ir.annotations import reason_of
 from qfx.ir.edit import nodes_in, operand
@@ -53,6 +54,7 @@ class Inspection:
         partitions: How many separate programs the engine runs. None if the graph is not lowered.
         size: The bytes of all weights.
         tables: The embeddings.
+        remarks: Why the engine's programs are slower than they might be, as far as calls have shown.
     """
 
     target: str | None
@@ -61,8 +63,9 @@ class Inspection:
     in_pytorch: tuple[Layer, ...]
     partitions: int | None
     size: int
-    _executed: Callable[[bool], int | None] = dataclasses.field(repr=False, compare=False)
+    _executed: Callable[[str], int | None] = dataclasses.field(repr=False, compare=False)
     tables: tuple[Layer, ...] = ()
+    remarks: tuple[str, ...] = ()
 
     @property
     def in_float(self) -> tuple[Layer, ...]:
@@ -88,21 +91,27 @@ class Inspection:
     @functools.cached_property
     def executed_int8_share(self) -> float | None:
         """The same, counted from the kernels that the engine chose. None if it cannot tell."""
-        return self._executed_share(False)
+        return self._executed_share("int8")
+
+    @functools.cached_property
+    def executed_float8_share(self) -> float | None:
+        """Likewise, the share in FP8."""
+        return self._executed_share("float8")
 
     @functools.cached_property
     def executed_compressed_share(self) -> float | None:
         """Likewise, the share in kernels that take float inputs and compressed weights."""
-        return self._executed_share(True)
+        return self._executed_share("compressed")
 
-    def _executed_share(self, compressed: bool) -> float | None:
+    def _executed_share(self, kind: str) -> float | None:
         with autocast.only({}):
-            count = self._executed(compressed)
+            count = self._executed(kind)
         return None if count is None else count / max(self.multiply_adds, 1)
 
     def to_dict(self) -> dict[str, object]:
         names = "target engine partitions size multiply_adds int8_share executed_int8_share shares"
         names += " executed_compressed_share" * any(" " in name for name in self.shares)
+        names += " executed_float8_share" * ("float8" in self.shares) + " remarks" * bool(self.remarks)
         return {name: getattr(self, name) for name in names.split()} | {
             name: [dataclasses.asdict(layer) for layer in getattr(self, name)]
             for name in ("layers", "in_float", "in_pytorch", "tables")
@@ -115,8 +124,8 @@ class Inspection:
         shares = {name: share for name, share in self.shares.items() if name != "float"}
         for name, share in (shares or {"int8": 0.0}).items():
             text = f"{share:.1%} of {self.multiply_adds:,} multiply-adds"
-            if name == "int8" and self.executed_int8_share is not None:
-                text += f"; {self.executed_int8_share:.1%} by the engine's kernels"
+            if (executed := getattr(self, f"executed_{name}_share", None)) is not None:
+                text += f"; {executed:.1%} by the engine's kernels"
             yield f"in {name}", text
         if any(" " in name for name in shares) and self.executed_compressed_share is not None:
             yield "compressed", f"{self.executed_compressed_share:.1%} by the engine's kernels"
@@ -133,6 +142,7 @@ class Inspection:
             *(_grouped("wider", noted) if noted else ()),
             *_grouped("in float", [*self.in_float, *tables]),
             *(_grouped("in PyTorch", self.in_pytorch) if self.engine else ()),
+            *(("remarks" * (i == 0), remark) for i, remark in enumerate(self.remarks)),
         ]
 
 
@@ -171,6 +181,12 @@ def inspect(module: nn.Module) -> Inspection:
     example = tuple(x.shape for x in graph.signature.inputs)
     plan = lowered.static_plan(example) if lowered else None
     nodes = (plan.graph if plan else specialize(graph, example, device_of(graph))).graph.nodes
+    served = lowered.plan.parts if lowered else []
+    if lowered and plan and plan is not lowered.plan:  # One for all shapes may have failed.
+        failed = {node.name: why for node, why in lowered.plan.in_pytorch.items()}
+        for part in plan.parts:
+            if why := failed.get(plan.ops_of(part)[-1].name):
+                plan.drop(part, why)
     left = plan.in_pytorch if plan else {}
     slow = lowered.engine.slow_layers(plan.graph) if lowered and plan else {}
     slow |= dict.fromkeys(left, "it runs in PyTorch, which only simulates int8")
@@ -179,12 +195,10 @@ def inspect(module: nn.Module) -> Inspection:
     left = left | {node: why for node, why in elsewhere.items() if node.name not in names}
     layers = [x for n in nodes if n.op == "call_function" for x in _products(n, slow.get(n))]
 
-    def executed(compressed: bool) -> int | None:
-        if lowered is None or plan is None:
+    def executed(kind: str) -> int | None:
+        if plan is None:
             return None
-        if compressed:
-            return _total([part.engine.compressed_multiply_adds(part.graph) for part in plan.parts])
-        return _total([part.engine.int8_multiply_adds(part.graph) for part in plan.parts])
+        return _total([getattr(x.engine, f"{kind}_multiply_adds")(x.graph) for x in plan.parts])
 
     return Inspection(
         getattr(State(graph).target, "name", None),
@@ -195,6 +209,7 @@ def inspect(module: nn.Module) -> Inspection:
         weight_bytes(graph),
         executed,
         tuple(_layer(node, None) for node in nodes if is_lookup(node)),
+        tuple(x for part in served for x in remarks_of(part.program)),
     )
 
 
@@ -217,8 +232,9 @@ def _merged(model: Partial) -> Inspection:
         in_pytorch=(*own, *(x for part in parts for x in part.in_pytorch)),
         partitions=sum(part.partitions or 0 for part in parts) if parts[0].engine else None,
         size=weight_bytes(model.model) + sum(part.size for part in parts),
-        _executed=lambda compressed: _total([part._executed(compressed) for part in parts]),
+        _executed=lambda kind: _total([part._executed(kind) for part in parts]),
         tables=tuple(x for part in parts for x in part.tables),
+        remarks=tuple(x for part in parts for x in part.remarks),
     )
 
 

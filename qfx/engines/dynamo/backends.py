@@ -34,20 +34,27 @@ Options = Mapping[str, object]
 _KEPT_PROGRAMS = 16  # For one set of weights, of which each has a copy.
 
 
-def _backend(name: str, engine: str) -> Function:
+def _backend(name: str, engine: str, on_gpu: str | None = None) -> Function:
     def backend(
-        graph: GraphModule, _: object, *, options: Options | None = None, mode: str | None = None
+        graph: GraphModule,
+        examples: Sequence[object],
+        *,
+        options: Options | None = None,
+        mode: str | None = None,
     ) -> Function:
-        return Compiled(Traced(graph), engine, options or {}, mode).run
+        gpu = next((x.device for x in examples if isinstance(x, torch.Tensor) and x.is_cuda), None)
+        chosen = on_gpu if gpu and on_gpu else engine
+        return Compiled(Traced(graph), chosen, options or {}, mode, gpu).run
 
     backend.__name__ = name
     return backend
 
 
 reference.register()  # `torch.compile` imports a backend before it traces.
-cpu = _backend("qfx", "openvino")
+default = _backend("qfx", "openvino", on_gpu="triton")
 migraphx = _backend("qfx_migraphx", "migraphx")
 tensorrt = _backend("qfx_tensorrt", "tensorrt")
+triton = _backend("qfx_triton", "triton")
 
 
 @dataclasses.dataclass
@@ -61,8 +68,8 @@ class _Instance:
 class Compiled:
     """Runs one Dynamo graph on an engine."""
 
-    def __init__(self, traced: Traced, engine: str, options: Options, mode: str | None) -> None:
-        self._traced, self._engine_name, self._mode = traced, engine, mode
+    def __init__(self, traced: Traced, engine: str, options: Options, mode: str | None, gpu: torch.device | None = None) -> None:
+        self._traced, self._engine_name, self._mode, self._gpu = traced, engine, mode, gpu
         self._options = dict(options)
         self._strict = bool(self._options.pop("strict", False))
         self._check_nan = bool(self._options.pop("check_nan", False))
@@ -142,7 +149,7 @@ class Compiled:
 
     @functools.cached_property
     def _engine(self) -> Engine:
-        return get_engine(self._engine_name, self._options)
+        return get_engine(self._engine_name, self._options, self._gpu)
 
     @functools.cached_property
     def _device(self) -> torch.device:

@@ -72,7 +72,7 @@ def choose(
     named = {usual[size]: given[size] for size in batches if size in given}
     given = {size: named[usual[size]] for size in batches if usual[size] in named} | given
     low, usual, high = ({**usual, **{s: n[i] for s, n in given.items()}} for i in range(3))
-    guards, assumed = Guards(graph), signature.conditions if signature else ()
+    guards, assumed = Guards.of(graph), signature.conditions if signature else ()
 
     def at(sizes: Mapping[Size, int]) -> list[Shape]:
         return [tuple(sizes.get(n, n) for n in shape) for shape in inputs.values()]

@@ -1,0 +1,134 @@
+"""The triton engine: its options, and the wrappers that make its programs."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import torch
+import triton
+from torch.fx import GraphModule, Node
+
+from qfx.engines.base import Engine
+from qfx.engines.triton import ops
+from qfx.engines.triton.gpu import Gpu
+from qfx.engines.triton.precisions import attempts
+from qfx.engines.triton.programs import Compiler, fused_graph
+from qfx.engines.verify import Rounding
+from qfx.engines.wrappers import Program
+from qfx.engines.wrappers.by_shape import ByShape
+from qfx.engines.wrappers.checked import Attempt, Checked
+from qfx.engines.wrappers.replayed import Replayed
+from qfx.engines.wrappers.writing import Writing, writes_of
+from qfx.errors import Error
+from qfx.ir import qdq
+from qfx.ir.edit import operand, value_of
+from qfx.ir.formats import FLOAT8
+from qfx.ir.grid import Grid
+from qfx.ir.layers import quantized_layers
+from qfx.ir.module import Module
+from qfx.ir.origin import describe
+from qfx.passes.fuse.fuse_layers import why_unfused
+
+_PRECISIONS = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Triton(Engine):
+    """Options of the engine for GPUs.
+
+    Attributes:
+        precision: "float16", "bfloat16" or "float32", for the float work of a float32 graph. By
+            default, the first of them that the check finds harmless.
+        gpu: The GPU's index. By default, that of the graph, or else PyTorch's current one.
+        replay: Whether a shape that recurs is replayed as a CUDA graph.
+        verify: Whether each program's first results are compared with the graph's.
+        tune: Whether the first call times other tiles for each kernel.
+        inductor: Whether Inductor compiles what lies between the kernels, or PyTorch runs that op
+            by op. By default it does, except on Triton's interpreter.
+    """
+
+    precision: str | None = None
+    gpu: int | None = None
+    replay: bool = True
+    verify: bool = True
+    tune: bool = False
+    inductor: bool | None = None
+
+    name = "triton"
+    static_shapes = 0
+
+    def __post_init__(self) -> None:
+        if self.precision not in (None, *_PRECISIONS):
+            raise Error(f"triton's precision is one of {[*_PRECISIONS]}, not {self.precision!r}.")
+        if self.gpu is None and torch.cuda.is_available():
+            object.__setattr__(self, "gpu", torch.cuda.current_device())
+
+    def device(self) -> torch.device:
+        if triton.knobs.runtime.interpret:
+            return torch.device("cpu")
+        if not torch.cuda.is_available():
+            raise Error(
+                "The triton engine needs a GPU, and PyTorch sees none. Run on the CPU with "
+                '`engine="openvino"`, or set TRITON_INTERPRET=1 to test its kernels there.'
+            )
+        if self.gpu not in range(torch.cuda.device_count()):
+            raise Error(f"`gpu` is from 0 to {torch.cuda.device_count() - 1}, not {self.gpu!r}.")
+        return torch.device("cuda", self.gpu)
+
+    def check(self, graph: Module) -> None:
+        gpu = Gpu.of(self.device())
+        if gpu.nvidia and gpu.capability < 80:
+            raise Error(
+                f"The triton engine needs an NVIDIA GPU from sm_80 on, and this is {gpu.architecture}. "
+                'Use `engine="tensorrt"`.'
+            )
+        for layer in quantized_layers(graph):
+            dtype = qdq.format_in(operand(layer)).dtype
+            recoded = dtype == torch.float8_e4m3fn and torch.float8_e4m3fnuz in gpu.formats
+            if dtype in FLOAT8 and dtype not in gpu.formats and not recoded:
+                other = "gpu-fp8" if len(gpu.formats) > 1 else "gpu"
+                raise Error(
+                    f"{describe(layer)} is in {dtype}, which this GPU ({gpu.architecture}) cannot "
+                    f"multiply. Quantize the model with `target={other!r}`."
+                )
+
+    def unsupported(self, graph: GraphModule) -> tuple[dict[Node, str], set[Node]]:
+        return {}, set(graph.graph.find_nodes(op="get_attr"))
+
+    def program(self, part: GraphModule) -> Program:
+        if writes_of(part):
+            return Writing(part, self.program)
+        dtype, make = _PRECISIONS[self.precision or "float32"], functools.partial(self._in, part)
+        if not self.verify:
+            return make(dtype)
+        if self.precision:
+            return Checked(part, self.name, [Attempt(make(dtype), Rounding(dtype))])
+        return Checked(part, self.name, attempts(part, Gpu.of(self.device()), make))
+
+    def _in(self, part: GraphModule, precision: torch.dtype) -> Program:
+        device = self.device()
+        inductor = device.type == "cuda" if self.inductor is None else self.inductor
+        program = ByShape(Compiler(part, device, precision, inductor, self.tune))
+        return Replayed(program, device) if self.replay and device.type == "cuda" else program
+
+    def why_in_float(self, layer: Node) -> str | None:
+        return why_unfused(layer)
+
+    def lacks_kernel(self, layer: Node, grid: Grid) -> str | None:
+        why = why_unfused(layer)
+        return why and f"such a layer: {why}"
+
+    def int8_multiply_adds(self, part: GraphModule) -> int:
+        return self._multiply_adds(part, lambda operands: operands == torch.int8)
+
+    def float8_multiply_adds(self, part: GraphModule) -> int:
+        return self._multiply_adds(part, lambda operands: operands in FLOAT8)
+
+    def compressed_multiply_adds(self, part: GraphModule) -> int:
+        return self._multiply_adds(part, lambda operands: operands.itemsize > 1)
+
+    def _multiply_adds(self, part: GraphModule, counts: Callable[[torch.dtype], bool]) -> int:
+        """Of the layers that become kernels, by the type of their inputs."""
+        nodes = fused_graph(part, Gpu.of(self.device()), torch.float32).graph.nodes
+        kernels = (x for x in nodes if x.target in ops.JOBS and counts(value_of(x.args[0]).dtype))
+        return sum(node.meta.get("multiply_adds", 0) for node in kernels)

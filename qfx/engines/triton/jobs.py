@@ -1,0 +1,180 @@
+"""From a fused op's operands to a kernel's arguments. Only their shapes and types are read."""
+
+import abc
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from triton import cdiv
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from qfx.engines.triton.forms import Form, Tile
+from qfx.engines.triton.gpu import Gpu
+from qfx.engines.triton.kernels.attention import attention
+from qfx.engines.triton.kernels.depthwise import depthwise
+from qfx.engines.triton.kernels.product import product
+from qfx.ir.fused import Attention, Epilogue, Layer
+from qfx.ir.types import Handle, Runtime
+
+Tensors = Sequence[Runtime]
+"""An op's operands, with None for any that it lacks. For `arguments`, its result follows."""
+
+
+class Job(abc.ABC):
+    """One op on operands of one shape.
+
+    Attributes:
+        shape: The result's.
+    """
+
+    kernel: Handle
+    form: Form
+    shape: list[int]
+
+    @staticmethod
+    def addressable(operands: Tensors) -> Tensors:
+        """The operands, or copies of those that do not lie in memory as the kernel assumes."""
+        return [x if x is None or (x.is_contiguous() and _aligned(x)) else _copy(x) for x in operands]
+
+    @abc.abstractmethod
+    def programs(self, tile: Tile) -> int: ...
+
+    @abc.abstractmethod
+    def largest_index(self, tile: Tile) -> int:
+        """Of those that the kernel holds in 32 bits. Offsets into tensors have 64."""
+
+    @abc.abstractmethod
+    def arguments(self, tensors: Tensors, tile: Tile) -> tuple[Runtime, ...]: ...
+
+
+def _aligned(x: Tensor) -> bool:
+    return x.data_ptr() % 16 == 0
+
+
+def _copy(x: Tensor) -> Tensor:
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+def _form(gpu: Gpu, tensors: Tensors, options: Epilogue, **facts: object) -> Form:
+    types = tuple(None if x is None else x.dtype for x in tensors)
+    return Form.of(options, gpu=gpu, types=(*types, options.dtype), **facts)
+
+
+def _numbers(options: Epilogue) -> tuple[float, ...]:
+    return tuple(map(float, (options.residual_scale, *options.limits)))
+
+
+class Product(Job):
+    kernel = product
+
+    def __init__(self, gpu: Gpu, tensors: Tensors, text: str) -> None:
+        own, (x, weight, channels, *_) = Layer.parse(text), tensors
+        groups, outputs = weight.shape[:2]
+        positions, inputs = own.positions(x.shape), x.shape[-1] // groups
+        self.rows, self.groups, self.outputs = math.prod(positions), groups, outputs
+        self.shape = [*positions, groups * outputs // (2 if own.gated else 1)]
+        if {*own.kernel, *own.stride} == {1} and not any(own.padding):
+            own = dataclasses.replace(own, kernel=(), stride=(), padding=(), dilation=())
+        varies, space = own.computed and not own.kernel, slice(-1 - len(own.kernel), -1)
+        fixed = {"groups": groups, "outputs": outputs, "inputs": inputs}
+        fixed = dict.fromkeys(fixed, 0) if varies else fixed
+        shifted = own.zero_point != 0
+        self.form = _form(gpu, tensors, own, **fixed, columns=channels.shape[1], shifted=shifted)
+        sizes = (groups, outputs, inputs // 16), (*x.shape[space], 1), (*self.shape[space], 1)
+        self._rest = self.rows, *sizes, own.zero_point, _numbers(own)
+
+    def tiles(self, tile: Tile) -> int:
+        return cdiv(self.rows, tile.rows) * cdiv(self.outputs, tile.columns) * self.groups
+
+    def programs(self, tile: Tile) -> int:
+        return min(self.tiles(tile), tile.persistent * self.form.gpu.processors or 2**31)
+
+    def largest_index(self, tile: Tile) -> int:
+        return max(self.rows + tile.rows, self.tiles(tile))
+
+    def arguments(self, tensors: Tensors, tile: Tile) -> tuple[Runtime, ...]:
+        if not tile.described:
+            return tuple(tensors), None, None, None, *self._rest
+        x, weight, *_, y = tensors
+        columns = tile.columns // (2 if self.form.gated else 1)
+        return (
+            tuple(tensors),
+            _matrix(x, self.rows, [tile.rows, tile.depth]),
+            _matrix(weight, self.outputs, [tile.columns, tile.depth]),
+            _matrix(y, self.rows, [tile.rows, columns]),
+            *self._rest,
+        )
+
+
+def _matrix(x: Tensor, rows: int, block: list[int]) -> TensorDescriptor:
+    return TensorDescriptor(x, [rows, x.shape[-1]], [x.shape[-1], 1], block)
+
+
+class Depthwise(Job):
+    kernel = depthwise
+
+    def __init__(self, gpu: Gpu, tensors: Tensors, text: str) -> None:
+        self._own, x = Layer.parse(text), tensors[0]
+        self.shape, self._sizes = [*self._own.positions(x.shape), x.shape[-1]], (*x.shape[1:-1],)
+        sizes = {"groups": x.shape[-1], "columns": x.shape[-1], "outputs": 1, "inputs": 1}
+        self.form = _form(gpu, tensors, self._own, **sizes, shifted=self._own.zero_point != 0)
+
+    def _counts(self, tile: Tile) -> tuple[int, ...]:
+        return *self.shape[:-2], cdiv(self.shape[-2], tile.rows)
+
+    def programs(self, tile: Tile) -> int:
+        return cdiv(math.prod(self._counts(tile)) * self.shape[-1], tile.columns)
+
+    def largest_index(self, tile: Tile) -> int:
+        return self.programs(tile) * tile.columns
+
+    def arguments(self, tensors: Tensors, tile: Tile) -> tuple[Runtime, ...]:
+        counts, own = self._counts(tile), self._own
+        sizes = math.prod(counts), self._sizes, counts[1:], self.shape[-2]
+        return tuple(tensors), *sizes, own.zero_point, _numbers(own)
+
+
+class Attend(Job):
+    kernel = attention
+
+    @staticmethod
+    def addressable(operands: Tensors) -> Tensors:
+        *heads, mask, channels = operands
+        for i, x in enumerate(heads):
+            a, b, c, d = x.stride()
+            if d != 1 or (a | b | c) % 8 or not _aligned(x):
+                heads[i] = _copy(x)
+        return *heads, mask if mask is None or _aligned(mask) else _copy(mask), channels
+
+    def __init__(self, gpu: Gpu, tensors: Tensors, text: str) -> None:
+        own, (query, key, value, mask, channels) = Attention.parse(text), tensors
+        batch, heads, queries, inputs = query.shape
+        self.shape, self.keys = [batch, queries, channels.shape[1]], key.shape[2]
+        self.form = _form(
+            gpu,
+            tensors,
+            own,
+            groups=heads,
+            inputs=inputs,
+            outputs=value.shape[3],
+            columns=channels.shape[1],
+            sharing=heads // key.shape[1],
+            mask_has_rows=mask is not None and own.mask_has_rows,
+        )
+        self._mask_size = 0 if mask is None else math.prod(mask.shape[-3:])
+        self._rest = float(own.scale), _numbers(own)
+
+    def programs(self, tile: Tile) -> int:
+        return self.shape[0] * self.form.groups * cdiv(self.shape[1], tile.rows)
+
+    def largest_index(self, tile: Tile) -> int:
+        return max(self.programs(tile), self._mask_size)
+
+    def arguments(self, tensors: Tensors, tile: Tile) -> tuple[Runtime, ...]:
+        *operands, mask = tensors[:4]
+        strides = [tuple(n // 8 for n in x.stride()[:3]) for x in operands]
+        whole = (self.shape[0], self.form.groups, self.shape[1], self.keys)
+        strides.append((0,) * 4 if mask is None else mask.expand(whole).stride())
+        return tuple(tensors), self.shape[1], self.keys, *strides, *self._rest

@@ -1,0 +1,141 @@
+"""Laying a fused op's operands out for its kernel.
+
+A matrix unit wants deep sums of aligned values. The functions on tensors here serve for a weight at
+once, and for the input as nodes of the graph, where Inductor merges them into the Q before.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from qfx.engines.triton import ops
+from qfx.ir import fused
+from qfx.ir.edit import arguments, constant_of, operand, prune, replace, value_of
+from qfx.ir.fused import BIAS, SCALE, WEIGHT_ZERO, Layer
+from qfx.ir.roles import role_of
+from qfx.passes.fuse.edits import call, constant, only_user, permuted, plain_grid
+from qfx.passes.fuse.epilogues import plain_channels
+
+_ALIGNMENT, _LEAST_DEPTH = 16, 32
+
+
+def padded(x: Tensor, groups: int, more: int, fill: int) -> Tensor:
+    """With more channels in each group."""
+    return F.pad(x.unflatten(-1, (groups, -1)), (0, more), value=fill).flatten(-2)
+
+
+def padded_like(x: Tensor, weight: Tensor, fill: int) -> Tensor:
+    """Either operand of a matmul, in sixteens. A size that varies always grows, to need no guard."""
+    depth = weight.shape[-1]
+    more = -depth % _ALIGNMENT if isinstance(depth, int) else _ALIGNMENT - depth % _ALIGNMENT
+    return padded(x, 1 if x is weight else weight.shape[0], more, fill)
+
+
+def in_blocks(x: Tensor, block: Sequence[int], pads: Sequence[int], fill: int) -> Tensor:
+    """Each block of pixels as one pixel with all their channels."""
+    x = F.pad(x, [0, 0, *pads], value=fill)
+    for axis, size in enumerate(block, 1):
+        x = x.unfold(axis, size, size)
+    return x.flatten(len(block) + 1)
+
+
+FUNCTIONS = (padded, padded_like, in_blocks)
+
+
+def lay_out(graph: GraphModule, pools: bool = True) -> None:
+    """Put a kernel's op in the place of each fused op, and of each max pool between int8 tensors."""
+    for node in list(graph.graph.nodes):
+        if node.target is fused.ATTENTION:
+            node.target = ops.ATTENTION
+        elif node.target is fused.LAYER:
+            _lay_out_layer(node)
+        elif role_of(node) == "max_pool" and pools:
+            _pool(node)
+    prune(graph)
+
+
+def _lay_out_layer(node: Node) -> None:
+    x, weight, channels, blocks, residual, _ = node.args
+    options, stored, vectors = fused.layer_of(node), constant_of(weight), constant_of(channels)
+    assert isinstance(x, Node) and isinstance(weight, Node) and vectors is not None
+    node.target = ops.PRODUCT
+    if stored is None or options.computed:
+        x = call(node, padded_like, x, weight, options.zero_point)
+        weight = call(node, padded_like, weight, weight, int(vectors[WEIGHT_ZERO]))
+    elif blocks is None and len(stored) > 1 and stored.shape[1:] == (1, math.prod(options.kernel)):
+        node.target = ops.DEPTHWISE
+        weight = constant(node, "taps", stored[:, 0].float().T - vectors[WEIGHT_ZERO])
+    elif blocks is None:
+        values = stored.unflatten(2, (*options.kernel, -1))
+        if options.asymmetric:  # Then what is added below is 0 too.
+            values = values.short() - _per_output(vectors, values)
+        x, values, options = _deepened(node, x, _merged(values), options)
+        if options.asymmetric:
+            values = (values + _per_output(vectors, values)).to(stored.dtype)
+        weight = constant(node, "laid_out", values.flatten(2))
+        if options.zero_point:
+            vectors, sums = vectors.clone(), values.flatten(2).sum(2).flatten()
+            vectors[BIAS] -= vectors[SCALE] * options.zero_point * sums
+            channels = constant(node, "channels", vectors)
+    node.args = x, weight, channels, blocks, residual, str(options)
+
+
+def _per_output(channels: Tensor, values: Tensor) -> Tensor:
+    return channels[WEIGHT_ZERO].short().view(*values.shape[:2], *[1] * (values.ndim - 2))
+
+
+def _merged(values: Tensor) -> Tensor:
+    """Thin groups as fewer and wider ones, whose weights are zero but on the diagonal."""
+    groups, outputs, *kernel, inputs = values.shape
+    counts = [n for n in range(1, min(groups, 2 * _LEAST_DEPTH) + 1) if groups % n == 0]
+    aligned = (n for n in counts if n * inputs >= _LEAST_DEPTH and n * inputs % 8 == 0)
+    if (count := next(aligned, counts[-1] if inputs < _LEAST_DEPTH else 1)) == 1:
+        return values
+    wide = values.new_zeros(groups // count, count, outputs, *kernel, count, inputs)
+    for i in range(count):
+        wide[:, i, ..., i, :] = values[i::count]
+    return wide.flatten(1, 2).flatten(-2)
+
+
+def _deepened(node: Node, x: Node, values: Tensor, options: Layer) -> tuple[Node, Tensor, Layer]:
+    """With channels that can be loaded 4, 8 or 16 at a time."""
+    strided = max(options.stride, default=1) > 1 and set(options.dilation) == {1}
+    if strided and len(values) == 1 and values.shape[-1] < _ALIGNMENT // 2:
+        stride, ones = options.stride, (1,) * len(options.kernel)
+        rest = [-k % s for k, s in zip(options.kernel, stride, strict=True)][::-1]
+        pads = [n for p, more in zip(options.padding[::-1], rest, strict=True) for n in (p, p + more)]
+        x = call(node, in_blocks, x, list(stride), pads, options.zero_point)
+        values = in_blocks(values[0], stride, [n for more in rest for n in (0, more)], 0)[None]
+        window = {"kernel": tuple(values.shape[2:-1]), "padding": (0,) * len(ones), "stride": ones}
+        options = dataclasses.replace(options, **window)
+    inputs = values.shape[-1]
+    unit = 4 if inputs <= 4 else 8 if inputs < 8 or inputs % 8 == 0 else _ALIGNMENT
+    if more := -inputs % unit:
+        x = call(node, padded, x, len(values), more, options.zero_point)
+        values = padded(values, 1, more, 0)
+    return x, values, options
+
+
+def _pool(node: Node) -> None:
+    given, source, user = arguments(node), operand(node), only_user(node)
+    old, new, rank = plain_grid(source), plain_grid(user), int(node.target.__name__[8])
+    if not (user and old and new and old.same_as(new) and old.dtype == torch.int8):
+        return
+    shape = value_of(node).shape
+    if given["ceil_mode"] or len(shape) != rank + 2 or not isinstance(shape[1], int):
+        return
+    window = {
+        name: tuple(sizes) * (rank // len(sizes))
+        for name in ("kernel_size", "stride", "padding", "dilation")
+        for sizes in [given[name] or given["kernel_size"]]
+    }
+    options = Layer(kernel=window.pop("kernel_size"), **window, dtype=torch.int8)
+    channels = constant(node, "channels", plain_channels(torch.ones((), device=value_of(node).device), shape[1]))
+    x = permuted(node, operand(source), [0, *range(2, rank + 2), 1])
+    pooled = call(node, ops.DEPTHWISE, x, None, channels, None, None, str(options))
+    replace(user, permuted(node, pooled, [0, rank + 1, *range(1, rank + 1)]))

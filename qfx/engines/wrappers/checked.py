@@ -1,0 +1,99 @@
+"""Comparing a program's first results with the graph's."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Callable, Hashable, Iterable, Sequence
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+from torch.fx.experimental.symbolic_shapes import has_free_symbols
+
+from qfx.engines.verify import Rounding, is_constant, unexplained_sqnr
+from qfx.engines.wrappers import Program, remarks_of
+from qfx.errors import EngineFailure
+from qfx.ir.edit import is_random, value_of
+from qfx.ir.origin import describe
+
+_SHAPES = 3  # A program with dynamic shapes chooses its kernels for each.
+
+
+@dataclasses.dataclass(frozen=True)
+class Attempt:
+    """A program, and what it is held to.
+
+    Attributes:
+        risk: From the inputs to why the program is unsafe for ones like them, if it is.
+        label: What tells it from the others, for reports.
+    """
+
+    program: Program
+    rounding: Rounding = Rounding()  # noqa: RUF009  It is frozen.
+    risk: Callable[[Sequence[Tensor]], str | None] = lambda _: None
+    label: str = ""
+
+
+class Checked:
+    """Runs the first of some programs that has not failed or been wrong."""
+
+    def __init__(self, part: GraphModule, engine: str, attempts: Iterable[Attempt]) -> None:
+        self._part, self._engine, self._attempts = part, engine, collections.deque(attempts)
+        inputs = map(value_of, part.graph.find_nodes(op="placeholder"))
+        self._shapes = _SHAPES if any(map(has_free_symbols, inputs)) else 1
+        self._to_check, self._checked = self._shapes, set[Hashable]()
+        self._remarks: list[str] = []
+        if random := next(filter(is_random, part.graph.nodes), None):
+            self._attempts, self._to_check = collections.deque([self._attempts[-1]]), 0
+            self._remarks.append(f"it is not checked, because {describe(random)} is random")
+
+    @property
+    def remarks(self) -> list[str]:
+        return [*self._remarks, *remarks_of(self.current)]
+
+    @property
+    def current(self) -> Program:
+        return self._attempts[0].program
+
+    def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
+        attempt = self._attempts[0]
+        try:
+            outputs = attempt.program(*inputs)
+            if self._to_check > 0:
+                self._check(attempt, inputs, outputs)
+            return outputs
+        except EngineFailure as failure:
+            if attempt is self._attempts[-1]:
+                raise
+            if attempt is self._attempts[0]:  # Another thread may have dropped it.
+                self._attempts.popleft()
+                self._remarks.append(f"not in {attempt.label}, because {failure}")
+                self._to_check, self._checked = self._shapes, set()
+        return self(*inputs)
+
+    def _check(self, attempt: Attempt, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        """A warm-up does not use up a check, and nor do inputs that show nothing."""
+        shapes = tuple(x.shape for x in inputs)
+        if (shapes, False) in self._checked or is_recording(inputs):
+            return
+        key = shapes, all(map(is_constant, inputs))
+        if key in self._checked or any(x.is_floating_point() and x.isnan().any() for x in inputs):
+            return
+        if risk := attempt.risk(inputs):
+            raise EngineFailure(risk)
+        sqnr = unexplained_sqnr(self._part, inputs, outputs, attempt.rounding)
+        if sqnr is None:
+            self._checked.add(key)
+            self._to_check -= not key[1] or len(self._checked) > _SHAPES
+        elif not math.isnan(sqnr) and attempt is not self._attempts[-1]:
+            raise EngineFailure(f"its result was {sqnr:.1f} dB from the graph's")
+        elif not math.isnan(sqnr):
+            raise EngineFailure(
+                f"{self._engine} computed the part that holds it wrongly, at {sqnr:.1f} dB from "
+                "the graph. Another `engine` may run it"
+            )
+
+
+def is_recording(inputs: Sequence[Tensor]) -> bool:
+    """Whether the caller is recording a CUDA graph, so that nothing may wait for the GPU."""
+    return any(x.is_cuda for x in inputs) and torch.cuda.is_current_stream_capturing()
