@@ -42,7 +42,8 @@ class Bert(nn.Module):
         self.model = BertModel(BertConfig(), add_pooling_layer=False)
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
-        return self.model(ids).last_hidden_state
+        """With no mask: the library's own hides nothing, and would slow the peers' attention."""
+        return self.model.encoder(self.model.embeddings(ids)).last_hidden_state
 
 
 def _timm(name: str, **options: object) -> Callable[[], nn.Module]:

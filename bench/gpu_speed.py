@@ -14,10 +14,13 @@ import os
 import statistics
 import tempfile
 import time
+import traceback
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import torch
+import torch._inductor.config
 from torch import nn
 
 import qfx
@@ -25,6 +28,7 @@ from bench.gpu import seconds_per_call
 from bench.gpu_models import MODELS
 from bench.models import sqnr
 from qfx.engines.timing import interleaved
+from qfx.engines.triton.gpu import Gpu
 
 Call = Callable[[], torch.Tensor]
 FLOAT16 = ("float16", "float16 frozen")
@@ -32,7 +36,7 @@ FLOAT16 = ("float16", "float16 frozen")
 
 def replayed(model: nn.Module, x: torch.Tensor, freezing: bool) -> Call:
     """A peer at its best: compiled for one shape, and in a CUDA graph whose result is not copied."""
-    compiled = torch.compile(model, dynamic=False, fullgraph=True, options={"freezing": freezing})
+    compiled = torch.compile(model, dynamic=False, options={"freezing": freezing})
     own, graph = x.clone(), torch.cuda.CUDAGraph()
     with torch._inductor.config.patch(freezing=freezing):
         for _ in range(3):
@@ -48,14 +52,14 @@ def replayed(model: nn.Module, x: torch.Tensor, freezing: bool) -> Call:
     return call
 
 
-def peers(model: nn.Module, x: torch.Tensor, transformer: bool) -> dict[str, Call]:
+def peers(model: nn.Module, x: torch.Tensor, transformer: bool, float8: bool) -> dict[str, Call]:
     def narrow(dtype: torch.dtype) -> tuple[nn.Module, torch.Tensor]:
         layout = torch.preserve_format if transformer else torch.channels_last
         own = x.to(dtype, memory_format=layout) if x.is_floating_point() else x
         return copy.deepcopy(model).to(dtype, memory_format=layout), own
 
     found = {name: replayed(*narrow(torch.float16), "frozen" in name) for name in FLOAT16}
-    if transformer and importlib.util.find_spec("torchao"):
+    if float8 and importlib.util.find_spec("torchao"):
         from torchao import quantization
 
         theirs, own = narrow(torch.bfloat16)
@@ -69,14 +73,15 @@ def race(name: str, batch: int, ready: Any, turn: Any) -> list[str]:
     try:
         entry = MODELS[name]
         model, x = entry.module(), entry.sample(batch)
-        calls = {}
-        for target in ("gpu", "gpu-fp8") if entry.transformer else ("gpu",):
+        calls, float8 = {}, entry.transformer and len(Gpu.of(x.device).formats) > 1
+        for target in ("gpu", "gpu-fp8") if float8 else ("gpu",):
             fast = qfx.lower(qfx.quantize(model, entry.calibration(), target=target), strict=True)
             calls[f"qfx {target}"] = functools.partial(fast, x)
             for _ in range(3):
                 fast(x)
         torch.backends.cudnn.benchmark = True
-        calls |= peers(model, x, entry.transformer)
+        calls |= peers(model, x, entry.transformer, float8)
+        torch.cuda.empty_cache()
     finally:
         ready.wait()
     with turn:
@@ -95,7 +100,10 @@ def race(name: str, batch: int, ready: Any, turn: Any) -> list[str]:
         low, gain, high = statistics.quantiles(a / b for a, b in zip(base, own, strict=True))
         cells = [name, batch, contender, f"{statistics.median(own) * 1e3:.3f}"]
         cells += [f"{gain:.2f}× ({low:.2f}–{high:.2f})"]
-        cells += [f"{waited / statistics.median(alone[contender]):.2f}×", f"{errors[contender]:.1f}"]
+        cells += [
+            f"{waited / statistics.median(alone[contender]):.2f}×",
+            f"{errors[contender]:.1f}",
+        ]
         rows.append(f"| {' | '.join(map(str, cells))} |")
     return rows
 
@@ -111,29 +119,41 @@ def first_result(name: str, folder: str) -> float:
     return time.perf_counter() - start
 
 
+def one_core() -> None:
+    torch.set_num_threads(1)
+    torch._inductor.config.compile_threads = 1
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--batches", nargs="*", type=int, default=[1, 8, 64])
-    parser.add_argument("--first", nargs="*", choices=MODELS, default=list(MODELS)[:3], help="also time these models' first result")
+    parser.add_argument(
+        "--first",
+        nargs="*",
+        choices=MODELS,
+        default=list(MODELS)[:3],
+        help="also time these models' first result",
+    )
     options, spawn = parser.parse_args(), multiprocessing.get_context("spawn")
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}\n")
+    if jobs := [(name, batch) for name in options.models for batch in options.batches]:
+        print("| model | batch | | ms | over float16 | waiting for each call | SQNR, dB |")
+        print("| --- " * 7 + "|")
+        with spawn.Manager() as shared, spawn.Pool(len(jobs), one_core) as pool:
+            ready, turn = shared.Barrier(len(jobs)), shared.Lock()
+            for result in [pool.apply_async(race, (*job, ready, turn)) for job in jobs]:
+                try:
+                    print(*result.get(), sep="\n", flush=True)
+                except Exception:  # The other rows took minutes.
+                    traceback.print_exc()
     for name in options.first:
-        with tempfile.TemporaryDirectory() as folder, spawn.Pool(1, maxtasksperchild=1) as pool:
-            cold, warm = (pool.apply(first_result, (name, folder)) for _ in range(2))
-        print(f"{name}: the first result takes {cold:.1f} s, and {warm:.1f} s from the cache")
-    jobs = [(name, batch) for name in options.models for batch in options.batches]
-    if not jobs:
-        return
-    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = os.environ["OMP_NUM_THREADS"] = "1"
-    print("\n| model | batch | | ms | over float16 | waiting for each call | SQNR, dB |")
-    print("| --- " * 7 + "|")
-    with spawn.Manager() as shared, spawn.Pool(len(jobs)) as pool:
-        ready, turn = shared.Barrier(len(jobs)), shared.Lock()
-        results = [pool.apply_async(race, (*job, ready, turn)) for job in jobs]
-        for job, result in zip(jobs, results, strict=True):
-            result.wait()
-            print(*result.get(), sep="\n", flush=True)
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as fresh,
+        ):
+            cold, warm = (fresh.submit(first_result, name, folder).result() for _ in range(2))
+        print(f"\n{name}: the first result takes {cold:.1f} s, and {warm:.1f} s from the cache")
 
 
 if __name__ == "__main__":

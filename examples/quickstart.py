@@ -24,6 +24,8 @@ def views(*names: str) -> list[torch.Tensor]:
     return [preprocess(picture)[None] for picture in photos + parts]
 
 
-quantized = qfx.quantize(model, views("astronaut", "coffee", "rocket", "coins", "grass"), target=target)
+quantized = qfx.quantize(
+    model, views("astronaut", "coffee", "rocket", "coins", "grass"), target=target
+)
 fast = qfx.lower(quantized)
 print(qfx.compare(model, fast, views("chelsea", "camera")))

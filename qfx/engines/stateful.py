@@ -150,7 +150,9 @@ class StatefulPlan:
         return _Session(self, request, state[0].shape)
 
     def _verify(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-        if (sqnr := unexplained_sqnr(self._graph, inputs, outputs)) is not None and not math.isnan(sqnr):
+        if (sqnr := unexplained_sqnr(self._graph, inputs, outputs)) is not None and not math.isnan(
+            sqnr
+        ):
             raise EngineFailure(f"its result was wrong, at {sqnr:.1f} dB from the graph")
 
 

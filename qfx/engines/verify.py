@@ -159,7 +159,9 @@ class _Dithered:
         computed = node.op == "call_function" and not qdq.is_qdq(node)
         if self.together and computed and is_float(node):
             least = _TF32 if value.is_cuda and is_product(node) else _FLOAT_ERROR
-            relative = max(torch.finfo(value.dtype).eps, torch.finfo(self.rounding.dtype).eps, least)
+            relative = max(
+                torch.finfo(value.dtype).eps, torch.finfo(self.rounding.dtype).eps, least
+            )
             absolute = _APPROXIMATION * (role_of(node) in (None, "activation", "gate"))
             moved = value + self._noise(value) * (value.abs() * relative + absolute)
             return moved.to(value.dtype).where(value.abs() < 1e30, value)

@@ -1,4 +1,4 @@
-"""The fused ops: a quantized layer, or attention, with all the work up to the next Q.
+"""The fused ops: a quantized layer, attention or a norm, with all the work up to the next Q.
 
 Each is defined here in PyTorch, so a fused graph runs anywhere. An op's options are one string,
 which lists those that are not the defaults.
@@ -72,7 +72,9 @@ class Epilogue:
         return cls(**given | {"dtype": getattr(torch, str(given.get("dtype", "float32")))})
 
     def finish(self, sums: Tensor, channels: Tensor, residual: Tensor | None = None) -> Tensor:
-        added = 0 if residual is None else residual.float().reshape(sums.shape) * self.residual_scale
+        added = (
+            0 if residual is None else residual.float().reshape(sums.shape) * self.residual_scale
+        )
         y = sums * channels[SCALE] + channels[BIAS] + (0 if self.residual_last else added)
         if self.gated:
             y, channels = self._activate(y[..., ::2]) * y[..., 1::2], channels[:, ::2]
@@ -127,19 +129,21 @@ class Layer(Epilogue):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Attention(Epilogue):
-    """Scaled dot-product attention, whose result is (batch, query, heads × head size).
-
-    Attributes:
-        mask_has_rows: Whether the mask, if there is one, may differ between queries.
-    """
+    """Scaled dot-product attention, whose result is (batch, query, heads × head size)."""
 
     scale: float = 1.0
     causal: bool = False
-    mask_has_rows: bool = True
 
     def empty_result(self, query: Tensor, value: Tensor) -> Tensor:
         batch, heads, length, _ = query.shape
         return query.new_empty([batch, length, heads * value.shape[3]], dtype=self.dtype)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Norm(Epilogue):
+    """A layer norm over the last axis. Its weight and bias are the scale and bias of `channels`."""
+
+    eps: float = 1e-5
 
 
 def layer(
@@ -182,6 +186,15 @@ def attention(
     return own.finish(heads.transpose(1, 2).flatten(2), channels)
 
 
+def norm(x: Tensor, channels: Tensor, options: str) -> Tensor:
+    own = Norm.parse(options)
+    return own.finish(F.layer_norm(x.float(), x.shape[-1:], eps=own.eps), channels)
+
+
+def empty_norm(x: Tensor, *rest: object) -> Tensor:
+    return x.new_empty(x.shape, dtype=Norm.parse(str(rest[-1])).dtype)
+
+
 def empty_layer(x: Tensor, weight: Tensor, *rest: object) -> Tensor:
     return Layer.parse(str(rest[-1])).empty_result(x, weight.shape[0] * weight.shape[1])
 
@@ -203,16 +216,19 @@ _LIBRARY = torch.library.Library("qfx_fused", "DEF")
 for _kernel, _schema, _empty in (
     (layer, LAYER_SCHEMA, empty_layer),
     (attention, ATTENTION_SCHEMA, empty_attention),
+    (norm, "(Tensor input, Tensor channels, str options) -> Tensor", empty_norm),
 ):
     _LIBRARY.define(_kernel.__name__ + _schema)
     _LIBRARY.impl(_kernel.__name__, _kernel, "CompositeExplicitAutograd")
     torch.library.register_fake(f"qfx_fused::{_kernel.__name__}", _empty, lib=_LIBRARY)
 
 LAYER, ATTENTION = torch.ops.qfx_fused.layer.default, torch.ops.qfx_fused.attention.default
+NORM = torch.ops.qfx_fused.norm.default
+_OPTIONS: dict[object, type[Epilogue]] = {LAYER: Layer, ATTENTION: Attention, NORM: Norm}
 
 
 def is_fused(node: object) -> bool:
-    return isinstance(node, Node) and node.target in (LAYER, ATTENTION)
+    return isinstance(node, Node) and node.target in _OPTIONS
 
 
 def layer_of(node: Node) -> Layer:
@@ -220,4 +236,4 @@ def layer_of(node: Node) -> Layer:
 
 
 def epilogue_of(node: Node) -> Epilogue:
-    return (Layer if node.target is LAYER else Attention).parse(literal(node, -1))
+    return _OPTIONS[node.target].parse(literal(node, -1))

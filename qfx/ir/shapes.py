@@ -35,16 +35,16 @@ def propagate(
         node.meta.pop("val", None)
     for node, fake in zip(graph.graph.find_nodes(op="placeholder"), fakes, strict=True):
         node.meta["val"] = fake
-    complete(graph, fakes[0].fake_mode if fakes else _mode(), symbolic=any(x.dynamic for x in inputs))
+    complete(
+        graph, fakes[0].fake_mode if fakes else _mode(), symbolic=any(x.dynamic for x in inputs)
+    )
 
 
 def _mode() -> FakeTensorMode:
     return FakeTensorMode(shape_env=symbolic_shapes.ShapeEnv(), allow_non_fake_inputs=True)
 
 
-def examples(
-    inputs: Sequence[Input], device: torch.device, equal: Equal = ()
-) -> list[FakeTensor]:
+def examples(inputs: Sequence[Input], device: torch.device, equal: Equal = ()) -> list[FakeTensor]:
     """Tensors without data, in a mode of their own."""
     mode, fakes = _mode(), []
     for x in inputs:

@@ -3,6 +3,7 @@
 from qfx.passes.base import Pass
 from qfx.passes.fuse.fuse_attention import FuseAttention
 from qfx.passes.fuse.fuse_layers import FuseLayers
+from qfx.passes.fuse.fuse_norms import FuseNorms
 from qfx.passes.fuse.hoist_quantize import HoistQuantize
 from qfx.passes.fuse.join_layers import JoinLayers
 from qfx.passes.fuse.narrow_floats import NarrowFloats
@@ -42,6 +43,7 @@ __all__ = [
     "FoldShuffles",
     "FuseAttention",
     "FuseLayers",
+    "FuseNorms",
     "HoistQuantize",
     "HoistSlices",
     "InsertObservers",

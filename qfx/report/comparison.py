@@ -188,7 +188,10 @@ def compare(
         if metric is not None and of_models:
             own, baseline = score(metric, quantized), score(metric, model)
         timed = kept[0].map(torch.clone)
-        calls = {"int8": functools.partial(timed, quantized), "float": functools.partial(timed, model)}
+        calls = {
+            "int8": functools.partial(timed, quantized),
+            "float": functools.partial(timed, model),
+        }
         kind = "float"
         if isinstance(quantized, Lowered):
             kind, calls["engine"] = _engine_float(model, quantized.engine, timed)
@@ -223,9 +226,7 @@ def _sizes_vary(graph: nn.Module) -> bool:
 
 
 @muted()  # Lowering has said all that already.
-def _engine_float(
-    model: nn.Module, engine: Engine, call: Call
-) -> tuple[str, Callable[[], object]]:
+def _engine_float(model: nn.Module, engine: Engine, call: Call) -> tuple[str, Callable[[], object]]:
     """The float model on the same engine, which is the fair baseline, and what it is called."""
     graph = apply(sequences.for_engines(), capture(model, call, batch=False), in_place=True)
     if engine.name != "triton":

@@ -111,7 +111,9 @@ class Inspection:
     def to_dict(self) -> dict[str, object]:
         names = "target engine partitions size multiply_adds int8_share executed_int8_share shares"
         names += " executed_compressed_share" * any(" " in name for name in self.shares)
-        names += " executed_float8_share" * ("float8" in self.shares) + " remarks" * bool(self.remarks)
+        names += " executed_float8_share" * ("float8" in self.shares) + " remarks" * bool(
+            self.remarks
+        )
         return {name: getattr(self, name) for name in names.split()} | {
             name: [dataclasses.asdict(layer) for layer in getattr(self, name)]
             for name in ("layers", "in_float", "in_pytorch", "tables")

@@ -68,7 +68,14 @@ class _Instance:
 class Compiled:
     """Runs one Dynamo graph on an engine."""
 
-    def __init__(self, traced: Traced, engine: str, options: Options, mode: str | None, gpu: torch.device | None = None) -> None:
+    def __init__(
+        self,
+        traced: Traced,
+        engine: str,
+        options: Options,
+        mode: str | None,
+        gpu: torch.device | None = None,
+    ) -> None:
         self._traced, self._engine_name, self._mode, self._gpu = traced, engine, mode, gpu
         self._options = dict(options)
         self._strict = bool(self._options.pop("strict", False))

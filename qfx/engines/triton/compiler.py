@@ -53,6 +53,10 @@ def _type_of(argument: Runtime) -> object:
     return "constexpr" if argument is None else "fp32" if isinstance(argument, float) else "i32"
 
 
+# Triton's key for a kernel depends on which others, with the same helpers, it has looked at before.
+_KEYS = [getattr(kind.kernel, "cache_key", None) for kind in Job.__subclasses__()]
+
+
 def build(job: Job, tensors: Tensors, tile: Tile) -> CompiledKernel:
     """The first argument is a tuple of tensors, at multiples of 16 bytes. Triton caches on disk."""
     kernel, form, arguments = job.kernel, job.form, job.arguments(tensors, tile)
@@ -62,11 +66,11 @@ def build(job: Job, tensors: Tensors, tile: Tile) -> CompiledKernel:
     }
     constants |= {(i,): None for i, x in enumerate(arguments) if x is None}
     constants |= {(0, i): None for i, x in enumerate(arguments[0]) if x is None}
-    aligned = {(0, i): [["tt.divisibility", 16]] for i, x in enumerate(arguments[0]) if x is not None}
+    aligned = {
+        (0, i): [["tt.divisibility", 16]] for i, x in enumerate(arguments[0]) if x is not None
+    }
     source = ASTSource(kernel, dict(zip(kernel.arg_names, types, strict=True)), constants, aligned)
     options = {"num_warps": tile.warps, "num_stages": tile.stages}
-    if form.gpu.overlaps_launches:
+    if form.gpu.overlaps_launches and tile.overlaps:
         options["launch_pdl"] = True
-    if tile.registers:
-        options["maxnreg"] = tile.registers
     return triton.compile(source, target=form.gpu.target, options=options)

@@ -19,9 +19,12 @@ class Tile:
         rows, columns: Of the result.
         depth: How many products of each sum it takes in a step.
         stages: How many steps' operands are being loaded at once.
-        span: The columns among which the weights are reordered. With 8, they are not.
-        described: Whether it loads and stores through TMA.
+        described: Whether it loads through TMA.
         persistent: How many programs each multiprocessor gets, if they loop over the tiles.
+        swapped: Whether the weights are the first operand, which may stay in registers.
+        prefetch: Whether it asks for its weights before its inputs are ready.
+        overlaps: Whether it may start while the last kernel still runs. Its programs then crowd
+            onto the processors that are free first, which costs large tiles more than it saves.
     """
 
     rows: int
@@ -29,17 +32,11 @@ class Tile:
     depth: int
     warps: int
     stages: int
-    span: int = 8
     described: bool = False
     persistent: int = 0
-    early: bool = True
-    store: bool = True
-    flatten: bool = True
-    swap: bool = False
-    registers: int = 0
+    swapped: bool = False
     prefetch: bool = False
-    unroll: int = 1
-    backwards: bool = False
+    overlaps: bool = True
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -47,7 +44,8 @@ class Form:
     """The fields of a `qfx.ir.fused.Layer` or `Attention` that choose code, and fixed sizes.
 
     Attributes:
-        types: Of the kernel's tensors, in order. One that is absent has None.
+        types: Of the op's operands, in order. One that is absent has None.
+        result: The type of its result.
         groups, outputs, inputs: The last two are for each group or head. All are 0 if they vary.
         columns: Of `channels`.
         shifted: Whether the input has a zero point.
@@ -56,6 +54,7 @@ class Form:
 
     gpu: Gpu
     types: tuple[torch.dtype | None, ...]
+    result: torch.dtype
     groups: int
     outputs: int
     inputs: int
@@ -80,13 +79,22 @@ class Form:
 
     causal: bool = False
     sharing: int = 1
-    mask_has_rows: bool = False
 
     @staticmethod
     def of(options: Epilogue, **facts: object) -> "Form":
         names = {field.name for field in dataclasses.fields(Form)}
         shared = {name: value for name, value in vars(options).items() if name in names}
-        return Form(**shared | facts, limited=tuple(map(math.isfinite, options.limits)))
+        return Form(
+            **shared | facts,
+            result=options.dtype,
+            limited=tuple(map(math.isfinite, options.limits)),
+        )
+
+    @property
+    def operand(self) -> torch.dtype:
+        """The type of its input."""
+        assert self.types[0]
+        return self.types[0]
 
     @property
     def rank(self) -> int:
@@ -117,11 +125,6 @@ class Form:
     @property
     def bounded(self) -> tuple[bool, ...]:
         return tuple(map(math.isfinite, self.bounds))
-
-    @property
-    def result(self) -> torch.dtype:
-        assert self.types[-1]
-        return self.types[-1]
 
     @property
     def quantized(self) -> bool:

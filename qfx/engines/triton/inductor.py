@@ -12,18 +12,18 @@ from torch.fx import Graph, GraphModule, Node
 
 from qfx.capturing.model import lock as capture_lock
 from qfx.engines.guards import Guards
-from qfx.engines.triton import layouts
+from qfx.engines.triton import arithmetic, layouts
 from qfx.engines.wrappers import Program
-from qfx.ir import blocks, shapes
+from qfx.ir import blocks, formats, shapes
 from qfx.ir.edit import attribute, value_of
 from qfx.ir.signature import Input
 
 _USUAL_BATCH = 32  # Inductor sizes its kernels for the example, and they must serve any batch.
-_FUNCTIONS = (*layouts.FUNCTIONS, *blocks.KERNELS.values())
+_FUNCTIONS = (*layouts.FUNCTIONS, *arithmetic.PLAIN.values())
 
 
 def _settings() -> dict[str, object]:
-    sources = "".join(map(inspect.getsource, (layouts, blocks, inspect.getmodule(blocks.format_of))))
+    sources = "".join(map(inspect.getsource, (layouts, arithmetic, blocks, formats)))
     version = hashlib.sha256(sources.encode()).hexdigest()
     return {
         "unsafe_marked_cacheable_functions": {
@@ -94,7 +94,7 @@ def _compile(
     copies = {node: lifted.placeholder(f"tensor{i}") for i, node in enumerate([*nodes, *stored])}
     lifted.output(lifted.graph_copy(graph.graph, copies))
     for node in lifted.nodes:
-        node.target, node.meta = blocks.KERNELS.get(node.target, node.target), {}
+        node.target, node.meta = arithmetic.PLAIN.get(node.target, node.target), {}
     for node in lifted.output_node().all_input_nodes:
         node.meta["example_value"] = fakes[0]  # From which Inductor takes the mode.
     arguments = [*(fakes[i].shape[axis] for i, axis in axes), *fakes]

@@ -14,12 +14,13 @@ from qfx.engines.triton.forms import Form, Tile
 from qfx.engines.triton.gpu import Gpu
 from qfx.engines.triton.kernels.attention import attention
 from qfx.engines.triton.kernels.depthwise import depthwise
+from qfx.engines.triton.kernels.norm import norm
 from qfx.engines.triton.kernels.product import product
-from qfx.ir.fused import Attention, Epilogue, Layer
+from qfx.ir.fused import Attention, Epilogue, Layer, Norm
 from qfx.ir.types import Handle, Runtime
 
 Tensors = Sequence[Runtime]
-"""An op's operands, with None for any that it lacks. For `arguments`, its result follows."""
+"""An op's operands, with None for any that it lacks. For `arguments`, its results follow."""
 
 
 class Job(abc.ABC):
@@ -36,7 +37,12 @@ class Job(abc.ABC):
     @staticmethod
     def addressable(operands: Tensors) -> Tensors:
         """The operands, or copies of those that do not lie in memory as the kernel assumes."""
-        return [x if x is None or (x.is_contiguous() and _aligned(x)) else _copy(x) for x in operands]
+        return [
+            x if x is None or (x.is_contiguous() and _aligned(x)) else _copy(x) for x in operands
+        ]
+
+    def results(self, device: torch.device) -> list[Tensor]:
+        return [torch.empty(self.shape, dtype=self.form.result, device=device)]
 
     @abc.abstractmethod
     def programs(self, tile: Tile) -> int: ...
@@ -59,7 +65,7 @@ def _copy(x: Tensor) -> Tensor:
 
 def _form(gpu: Gpu, tensors: Tensors, options: Epilogue, **facts: object) -> Form:
     types = tuple(None if x is None else x.dtype for x in tensors)
-    return Form.of(options, gpu=gpu, types=(*types, options.dtype), **facts)
+    return Form.of(options, gpu=gpu, types=types, **facts)
 
 
 def _numbers(options: Epilogue) -> tuple[float, ...]:
@@ -96,14 +102,12 @@ class Product(Job):
 
     def arguments(self, tensors: Tensors, tile: Tile) -> tuple[Runtime, ...]:
         if not tile.described:
-            return tuple(tensors), None, None, None, *self._rest
-        x, weight, *_, y = tensors
-        columns = tile.columns // (2 if self.form.gated else 1)
+            return tuple(tensors), None, None, *self._rest
+        x, weight, *_ = tensors
         return (
             tuple(tensors),
             _matrix(x, self.rows, [tile.rows, tile.depth]),
             _matrix(weight, self.outputs, [tile.columns, tile.depth]),
-            _matrix(y, self.rows, [tile.rows, columns]),
             *self._rest,
         )
 
@@ -149,7 +153,7 @@ class Attend(Job):
         return *heads, mask if mask is None or _aligned(mask) else _copy(mask), channels
 
     def __init__(self, gpu: Gpu, tensors: Tensors, text: str) -> None:
-        own, (query, key, value, mask, channels) = Attention.parse(text), tensors
+        own, (query, key, value, _, channels) = Attention.parse(text), tensors
         batch, heads, queries, inputs = query.shape
         self.shape, self.keys = [batch, queries, channels.shape[1]], key.shape[2]
         self.form = _form(
@@ -161,20 +165,50 @@ class Attend(Job):
             outputs=value.shape[3],
             columns=channels.shape[1],
             sharing=heads // key.shape[1],
-            mask_has_rows=mask is not None and own.mask_has_rows,
         )
-        self._mask_size = 0 if mask is None else math.prod(mask.shape[-3:])
         self._rest = float(own.scale), _numbers(own)
 
     def programs(self, tile: Tile) -> int:
         return self.shape[0] * self.form.groups * cdiv(self.shape[1], tile.rows)
 
     def largest_index(self, tile: Tile) -> int:
-        return max(self.programs(tile), self._mask_size)
+        return self.programs(tile)
 
     def arguments(self, tensors: Tensors, tile: Tile) -> tuple[Runtime, ...]:
         *operands, mask = tensors[:4]
         strides = [tuple(n // 8 for n in x.stride()[:3]) for x in operands]
-        whole = (self.shape[0], self.form.groups, self.shape[1], self.keys)
-        strides.append((0,) * 4 if mask is None else mask.expand(whole).stride())
+        whole = (self.shape[0], self.form.groups, 1, self.keys)
+        strides.append((0, 0, 0) if mask is None else mask.expand(whole)[:, :, 0].stride())
         return tuple(tensors), self.shape[1], self.keys, *strides, *self._rest
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Norms(Norm):
+    """Two norms of one input. The second has only a scale and a bias, and this type."""
+
+    other: str = ""
+
+
+class Normalize(Job):
+    kernel = norm
+
+    def __init__(self, gpu: Gpu, tensors: Tensors, text: str) -> None:
+        own, self.shape = Norms.parse(text), list(tensors[0].shape)
+        self.rows, width = math.prod(self.shape[:-1]), self.shape[-1]
+        form = _form(gpu, tensors, own, groups=1, outputs=width, inputs=width, columns=width)
+        self._others = [getattr(torch, own.other)] if own.other else []
+        self.form = dataclasses.replace(form, types=(*form.types, *self._others))
+        self._rest = self.rows, float(own.eps), _numbers(own)
+
+    def results(self, device: torch.device) -> list[Tensor]:
+        others = [torch.empty(self.shape, dtype=dtype, device=device) for dtype in self._others]
+        return [*super().results(device), *others]
+
+    def programs(self, tile: Tile) -> int:
+        return cdiv(self.rows, tile.rows)
+
+    def largest_index(self, tile: Tile) -> int:
+        return self.rows + tile.rows
+
+    def arguments(self, tensors: Tensors, tile: Tile) -> tuple[Runtime, ...]:
+        return tuple(tensors), *self._rest

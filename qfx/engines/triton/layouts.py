@@ -6,6 +6,7 @@ once, and for the input as nodes of the graph, where Inductor merges them into t
 
 import dataclasses
 import math
+import operator
 from collections.abc import Sequence
 
 import torch
@@ -14,19 +15,39 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from qfx.engines.triton import ops
+from qfx.engines.triton.jobs import Norms
 from qfx.ir import fused
-from qfx.ir.edit import arguments, constant_of, operand, prune, replace, value_of
+from qfx.ir.edit import (
+    add_call,
+    arguments,
+    constant_of,
+    is_float,
+    literal,
+    operand,
+    prune,
+    replace,
+    value_of,
+)
 from qfx.ir.fused import BIAS, SCALE, WEIGHT_ZERO, Layer
+from qfx.ir.origin import op_name
 from qfx.ir.roles import role_of
+from qfx.ir.shapes import inferred
 from qfx.passes.fuse.edits import call, constant, only_user, permuted, plain_grid
 from qfx.passes.fuse.epilogues import plain_channels
 
 _ALIGNMENT, _LEAST_DEPTH = 16, 32
 
 
+def _pad(x: Tensor, pads: Sequence[int], fill: int) -> Tensor:
+    """Bytes are padded as int8 and with zeros: Inductor gets FP8 and negative fills wrong."""
+    if x.itemsize > 1:
+        return F.pad(x, list(pads), value=fill)
+    return (F.pad(x.view(torch.int8) ^ fill, list(pads)) ^ fill).view(x.dtype)
+
+
 def padded(x: Tensor, groups: int, more: int, fill: int) -> Tensor:
     """With more channels in each group."""
-    return F.pad(x.unflatten(-1, (groups, -1)), (0, more), value=fill).flatten(-2)
+    return _pad(x.unflatten(-1, (groups, -1)), (0, more), fill).flatten(-2)
 
 
 def padded_like(x: Tensor, weight: Tensor, fill: int) -> Tensor:
@@ -38,24 +59,35 @@ def padded_like(x: Tensor, weight: Tensor, fill: int) -> Tensor:
 
 def in_blocks(x: Tensor, block: Sequence[int], pads: Sequence[int], fill: int) -> Tensor:
     """Each block of pixels as one pixel with all their channels."""
-    x = F.pad(x, [0, 0, *pads], value=fill)
+    x = _pad(x, [0, 0, *pads], fill)
     for axis, size in enumerate(block, 1):
         x = x.unfold(axis, size, size)
     return x.flatten(len(block) + 1)
 
 
-FUNCTIONS = (padded, padded_like, in_blocks)
+def in_words(x: Tensor, block: Sequence[int], pads: Sequence[int], fill: int) -> Tensor:
+    """The same, with each pixel padded to four bytes. Inductor moves those faster as one word."""
+    octets, filler = x.view(torch.uint8).int(), fill & 255
+    parts = [*octets.unbind(-1), filler, filler, filler][:4]
+    words = parts[0] | parts[1] << 8 | parts[2] << 16 | (parts[3] - (parts[3] & 128) * 2) << 24
+    outside = int.from_bytes(bytes([filler] * 4), signed=True)
+    return in_blocks(words[..., None], block, pads, outside).contiguous().view(x.dtype)
 
 
-def lay_out(graph: GraphModule, pools: bool = True) -> None:
+FUNCTIONS = (padded, padded_like, in_blocks, in_words)
+
+
+def lay_out(graph: GraphModule) -> None:
     """Put a kernel's op in the place of each fused op, and of each max pool between int8 tensors."""
     for node in list(graph.graph.nodes):
         if node.target is fused.ATTENTION:
             node.target = ops.ATTENTION
         elif node.target is fused.LAYER:
             _lay_out_layer(node)
-        elif role_of(node) == "max_pool" and pools:
-            _pool(node)
+        elif node.target is fused.NORM and node.users:
+            _norms(node)
+        elif role_of(node) == "max_pool":
+            _max_pool(node)
     prune(graph)
 
 
@@ -108,9 +140,17 @@ def _deepened(node: Node, x: Node, values: Tensor, options: Layer) -> tuple[Node
     if strided and len(values) == 1 and values.shape[-1] < _ALIGNMENT // 2:
         stride, ones = options.stride, (1,) * len(options.kernel)
         rest = [-k % s for k, s in zip(options.kernel, stride, strict=True)][::-1]
-        pads = [n for p, more in zip(options.padding[::-1], rest, strict=True) for n in (p, p + more)]
-        x = call(node, in_blocks, x, list(stride), pads, options.zero_point)
-        values = in_blocks(values[0], stride, [n for more in rest for n in (0, more)], 0)[None]
+        pads = [
+            n for p, more in zip(options.padding[::-1], rest, strict=True) for n in (p, p + more)
+        ]
+        inputs, ends = values.shape[-1], [n for more in rest for n in (0, more)]
+        if inputs <= 4 and inputs * math.prod(stride) % _ALIGNMENT and value_of(x).itemsize == 1:
+            x = call(node, in_words, x, list(stride), pads, options.zero_point)
+            values = in_blocks(padded(values[0], 1, 4 - inputs, 0), stride, ends, 0)
+            values = values.unflatten(-1, (4, -1)).mT.flatten(-2)[None]
+        else:
+            x = call(node, in_blocks, x, list(stride), pads, options.zero_point)
+            values = in_blocks(values[0], stride, ends, 0)[None]
         window = {"kernel": tuple(values.shape[2:-1]), "padding": (0,) * len(ones), "stride": ones}
         options = dataclasses.replace(options, **window)
     inputs = values.shape[-1]
@@ -121,21 +161,49 @@ def _deepened(node: Node, x: Node, values: Tensor, options: Layer) -> tuple[Node
     return x, values, options
 
 
-def _pool(node: Node) -> None:
+def _norms(first: Node) -> None:
+    """The quantized norm of an input and the float one, if there is one, share a launch."""
+    x, eps = operand(first), fused.Norm.parse(literal(first, 2)).eps
+    twins = [y for y in x.users if y.target is fused.NORM and y is not first and y.users]
+    plain = (
+        y for y in twins if (own := fused.epilogue_of(y)) == fused.Norm(eps=eps, dtype=own.dtype)
+    )
+    second = next((y for y in plain if is_float(y)), None)
+    other = str(value_of(second).dtype).removeprefix("torch.") if second else ""
+    options = Norms(**vars(fused.epilogue_of(first)), other=other)
+    if second:
+        first.prepend(operand(second, 1))
+    both = call(first, ops.NORM, x, first.args[1], second and second.args[1], str(options))
+    for i, node in enumerate([first, second] if second else [first]):
+        node.replace_all_uses_with(result := add_call(first, operator.getitem, both, i))
+        inferred(result, x)
+
+
+def _max_pool(node: Node) -> None:
+    """Between a DQ and a Q of one grid, it takes the integers, which it pads with the lowest."""
     given, source, user = arguments(node), operand(node), only_user(node)
-    old, new, rank = plain_grid(source), plain_grid(user), int(node.target.__name__[8])
+    old, new, example = plain_grid(source), plain_grid(user), value_of(node)
     if not (user and old and new and old.same_as(new) and old.dtype == torch.int8):
         return
-    shape = value_of(node).shape
-    if given["ceil_mode"] or len(shape) != rank + 2 or not isinstance(shape[1], int):
+    rank = example.ndim - 2
+    if (
+        given["ceil_mode"]
+        or op_name(node) != f"max_pool{rank}d"
+        or not isinstance(example.shape[1], int)
+    ):
         return
-    window = {
-        name: tuple(sizes) * (rank // len(sizes))
-        for name in ("kernel_size", "stride", "padding", "dilation")
-        for sizes in [given[name] or given["kernel_size"]]
-    }
-    options = Layer(kernel=window.pop("kernel_size"), **window, dtype=torch.int8)
-    channels = constant(node, "channels", plain_channels(torch.ones((), device=value_of(node).device), shape[1]))
+
+    def each(name: str) -> tuple[int, ...]:
+        sizes = given[name] or given["kernel_size"]
+        return tuple(sizes) * (rank // len(sizes))
+
+    window = {name: each(name) for name in ("stride", "padding", "dilation")}
+    options = Layer(
+        kernel=each("kernel_size"), **window, zero_point=old.format.min, dtype=old.dtype
+    )
+    channels = plain_channels(torch.ones((), device=example.device), example.shape[1])
+    channels[BIAS] = options.zero_point
     x = permuted(node, operand(source), [0, *range(2, rank + 2), 1])
-    pooled = call(node, ops.DEPTHWISE, x, None, channels, None, None, str(options))
+    operands = x, None, constant(node, "channels", channels), None, None
+    pooled = call(node, ops.DEPTHWISE, *operands, str(options))
     replace(user, permuted(node, pooled, [0, rank + 1, *range(1, rank + 1)]))

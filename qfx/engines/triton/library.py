@@ -32,11 +32,12 @@ def jobs_of(graph: GraphModule, gpu: Gpu) -> Iterator[tuple[Job, Tensors]]:
     """Each kernel's job for the example's shapes, with tensors that have no data."""
     for node in graph.graph.nodes:
         if kind := ops.JOBS.get(node.target):
-            *operands, options, result = map_arg(
-                (*node.args, node),
+            *operands, options = map_arg(
+                node.args,
                 lambda x: torch.empty(example_shape(x), dtype=value_of(x).dtype, device="meta"),
             )
-            yield kind(gpu, operands, options), [*operands, result]
+            job = kind(gpu, operands, options)
+            yield job, [*operands, *job.results(torch.device("meta"))]
 
 
 class Library:
@@ -69,14 +70,14 @@ class Library:
             for future in pending:
                 future.result()
 
-    def launch(self, kind: type[Job], operands: Tensors, options: str) -> Tensor:
+    def launch(self, kind: type[Job], operands: Tensors, options: str) -> list[Tensor]:
         operands = kind.addressable(operands)
         key = kind, options, *[x if x is None else (x.shape, x.dtype) for x in operands]
         job, tile, start = self._launches.get(key) or self._prepare(key, kind, operands, options)
-        result = torch.empty(job.shape, dtype=job.form.result, device=self._device)
+        results = job.results(self._device)
         if all(job.shape):
-            start(*job.arguments([*operands, result], tile), job.form, tile)
-        return result
+            start(*job.arguments([*operands, *results], tile), job.form, tile)
+        return results
 
     def _prepare(
         self, key: Hashable, kind: type[Job], operands: Tensors, options: str
@@ -86,8 +87,7 @@ class Library:
         if job.largest_index(rule) >= 2**31:
             raise Error(f"A result of {job.shape} has too many positions. Split the batch.")
         if self.tunes and all(job.shape) and (job.form, rule) not in self._tuned:
-            result = torch.empty(job.shape, dtype=job.form.result, device=self._device)
-            tensors, others = [*operands, result], tiles.candidates(job, rule)
+            tensors, others = [*operands, *job.results(self._device)], tiles.candidates(job, rule)
             load = functools.partial(self._load, job, tensors)
             self._tuned[job.form, rule] = tuning.fastest(job, tensors, others, load)
             load(self._tuned[job.form, rule])

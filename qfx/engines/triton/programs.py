@@ -28,7 +28,7 @@ def fused_graph(part: GraphModule, gpu: Gpu, precision: torch.dtype) -> GraphMod
     if torch.float8_e4m3fnuz in gpu.formats:
         recode(graph, without_negative_zero)
     steps = [passes.HoistQuantize(), passes.KeepNaN(), passes.FuseLayers(), passes.JoinLayers()]
-    steps.append(passes.FuseAttention())
+    steps += [passes.FuseAttention(), passes.FuseNorms()]
     if precision != torch.float32:
         steps.append(passes.NarrowFloats(precision))
     for step in steps:
@@ -36,7 +36,9 @@ def fused_graph(part: GraphModule, gpu: Gpu, precision: torch.dtype) -> GraphMod
     end = graph.graph.output_node()
     for x in end.all_input_nodes:
         if isinstance(value_of(x), Tensor):  # The model's results are not channels last.
-            end.replace_input_with(x, inferred(add_call(end, torch.ops.aten.contiguous.default, x), x))
+            end.replace_input_with(
+                x, inferred(add_call(end, torch.ops.aten.contiguous.default, x), x)
+            )
     lay_out(graph)
     return graph
 
@@ -45,7 +47,12 @@ class Compiler:
     """Makes the programs of a part in one precision. They share one fused graph and its kernels."""
 
     def __init__(
-        self, part: GraphModule, device: torch.device, precision: torch.dtype, inductor: bool, tune: bool
+        self,
+        part: GraphModule,
+        device: torch.device,
+        precision: torch.dtype,
+        inductor: bool,
+        tune: bool,
     ) -> None:
         self._part, self._device = part, device
         self._precision, self._inductor, self._tune = precision, inductor, tune
@@ -60,7 +67,10 @@ class Compiler:
 
     def __call__(self, inputs: Sequence[Tensor]) -> tuple[Program, Guards]:
         results = list(map(value_of, results_of(self._part)))
-        if all(isinstance(x, Tensor) and any(n == 0 for n in x.shape if type(n) is int) for x in results):
+        if all(
+            isinstance(x, Tensor) and any(n == 0 for n in x.shape if type(n) is int)
+            for x in results
+        ):
             return self._part.forward, Guards.of(self._part)  # There is nothing to compute.
         if is_recording(inputs):
             raise Error(
@@ -77,7 +87,11 @@ class Compiler:
         except (Error, torch.OutOfMemoryError):
             raise
         except Exception as error:  # Two compilers, which fail in many ways.
-            raise EngineFailure(f"triton could not compile the part that holds it: {summary(error)}") from error
+            raise EngineFailure(
+                f"triton could not compile the part that holds it: {summary(error)}"
+            ) from error
+        if self._device.type == "cuda":  # Other streams may read the weights that were laid out.
+            torch.cuda.current_stream(self._device).synchronize()
         return functools.partial(self._run, run), guards
 
     def _run(self, run: Program, *inputs: Tensor) -> Sequence[Tensor]:

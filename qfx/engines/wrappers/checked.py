@@ -1,6 +1,7 @@
 """Comparing a program's first results with the graph's."""
 
 import collections
+import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
+from qfx.engines import forking
 from qfx.engines.verify import Rounding, is_constant, unexplained_sqnr
 from qfx.engines.wrappers import Program, remarks_of
 from qfx.errors import EngineFailure
@@ -79,9 +81,11 @@ class Checked:
         key = shapes, all(map(is_constant, inputs))
         if key in self._checked or any(x.is_floating_point() and x.isnan().any() for x in inputs):
             return
-        if risk := attempt.risk(inputs):
-            raise EngineFailure(risk)
-        sqnr = unexplained_sqnr(self._part, inputs, outputs, attempt.rounding)
+        # No CUDA graph is recorded while this lock is held.
+        with forking.compiling if any(x.is_cuda for x in inputs) else contextlib.nullcontext():
+            if risk := attempt.risk(inputs):
+                raise EngineFailure(risk)
+            sqnr = unexplained_sqnr(self._part, inputs, outputs, attempt.rounding)
         if sqnr is None:
             self._checked.add(key)
             self._to_check -= not key[1] or len(self._checked) > _SHAPES

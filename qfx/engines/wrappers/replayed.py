@@ -11,13 +11,13 @@ from collections.abc import Hashable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from qfx.engines import forking
 from qfx.engines.wrappers import Program
 from qfx.errors import summary
 
 _KEPT_GRAPHS = 64
 _RECENT_MISSES = 32
 _QUIET = 0.25  # Seconds without a call, after which a thread is taken to have left the GPU alone.
-_recording = threading.Lock()  # PyTorch records one graph at a time.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,8 +62,13 @@ class Replayed:
                     self._recordings.move_to_end(shapes)
                     return self._replay(recording, inputs)
                 outputs = self._program(*inputs)
-                if self._callers.are_quiet() and shapes in self._misses:
-                    self._record(shapes, inputs)
+                due = self._callers.are_quiet() and shapes in self._misses
+                # Other modules' compiles, checks and recordings hold this, and would be disturbed.
+                if due and forking.compiling.acquire(blocking=False):
+                    try:
+                        self._record(shapes, inputs)
+                    finally:
+                        forking.compiling.release()
                 self._misses.append(shapes)
                 return outputs
             finally:
@@ -86,7 +91,7 @@ class Replayed:
             self._largest = size  # A pool would keep the smaller blocks beside the larger ones.
             self._forget()
         self._own_stream.wait_stream(stream := torch.cuda.current_stream())
-        with _recording, torch.cuda.stream(self._own_stream), torch.inference_mode(False):
+        with torch.cuda.stream(self._own_stream), torch.inference_mode(False):
             try:
                 with _refusing_to_wait(), torch.no_grad():
                     self._program(*inputs)  # Libraries make a workspace for each stream.

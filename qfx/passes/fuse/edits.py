@@ -8,7 +8,17 @@ from torch.fx import Graph, Node
 from torch.fx.node import Argument
 
 from qfx.ir import qdq
-from qfx.ir.edit import add_call, add_constant, constant_of, is_float, is_pure, literal, op_of, operand, value_of
+from qfx.ir.edit import (
+    add_call,
+    add_constant,
+    constant_of,
+    is_float,
+    is_pure,
+    literal,
+    op_of,
+    operand,
+    value_of,
+)
 from qfx.ir.grid import Grid
 from qfx.ir.origin import name_of
 from qfx.ir.pairs import add_parameters, typed

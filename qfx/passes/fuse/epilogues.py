@@ -37,6 +37,16 @@ def plain_channels(scale: Tensor, count: int) -> Tensor:
     return channels
 
 
+def ends_in_q(node: Node, user: Node | None) -> bool:
+    """Whether this user of a result leads to a Q, through nothing but views and constants."""
+    while user and not qdq.is_quantize(user):
+        constants = all(constant_of(x) is not None for x in user.all_input_nodes if x is not node)
+        if not (moves_values(user) or (op_of(user) in (aten.mul, aten.add) and constants)):
+            return False
+        node, user = user, only_user(user)
+    return plain_grid(user) is not None
+
+
 def absorb(node: Node) -> None:
     """Extend a fused op's epilogue for as long as its result has one user that fits."""
     fusion = _Fusion(node)

@@ -5,15 +5,23 @@ import dataclasses
 import torch
 from torch.fx import GraphModule, Node
 
-from qfx.ir import fused, qdq
-from qfx.ir.edit import arguments, constant_of, is_float, is_pure, op_of, operand, replace, value_of
+from qfx.ir import fused
+from qfx.ir.edit import arguments, is_pure, op_of, operand, replace, value_of
 from qfx.ir.roles import role_of
 from qfx.passes.base import Pass
-from qfx.passes.fuse.edits import call, constant, drop_copies, moves_values, only_user, order_of, permuted
-from qfx.passes.fuse.epilogues import absorb, plain_channels
+from qfx.passes.fuse.edits import (
+    call,
+    constant,
+    drop_copies,
+    moves_values,
+    only_user,
+    order_of,
+    permuted,
+)
+from qfx.passes.fuse.epilogues import absorb, ends_in_q, plain_channels
 
 aten = torch.ops.aten
-_LARGEST_HEAD = 128
+_LARGEST_HEAD, _LONGEST = 128, 1024
 _AND = (aten.__and__, aten.bitwise_and, aten.logical_and)
 _SWAP = [0, 2, 1, 3]
 
@@ -22,9 +30,9 @@ _SWAP = [0, 2, 1, 3]
 class FuseAttention(Pass):
     """Q(reshape(transpose(attention(q, k, v))) × factor + shift)  →  attention(q, k, v, channels)
 
-    Its products stay in float. Attention whose result is not quantized stays as it is, and so does
-    that with heads of over 128 values, or not a multiple of 8. Any attention loses a mask that
-    plainly hides nothing, which would keep it from PyTorch's fastest kernel.
+    Its products stay in float. PyTorch's own kernel is as fast, and so stays, if the result is not
+    quantized, if the mask differs between queries, for a fixed length over 1,024, and for heads of
+    over 128 values or not a multiple of 8. Any attention loses a mask that plainly hides nothing.
     """
 
     precedes = ("observed",)
@@ -77,11 +85,16 @@ def _least(mask: Node) -> Node:
 def _fits(node: Node) -> bool:
     given = arguments(node)
     query, key, value = operands = [value_of(given[name]) for name in ("query", "key", "value")]
-    if not (is_pure(node) and _ends_in_q(node)) or any(x.ndim != 4 for x in operands):
+    if not (is_pure(node) and ends_in_q(node, only_user(node))) or any(
+        x.ndim != 4 for x in operands
+    ):
         return False
     sizes = [x.shape[axis] for x in operands for axis in (1, 3)]
+    mask = given["attn_mask"] and value_of(_least(given["attn_mask"]))
     return (
-        all(isinstance(size, int) for size in sizes)
+        (mask is None or mask.ndim < 2 or str(mask.shape[-2]) == "1")
+        and not (isinstance(key.shape[2], int) and key.shape[2] > _LONGEST)
+        and all(isinstance(size, int) for size in sizes)
         and all(size % 8 == 0 and size <= _LARGEST_HEAD for size in sizes[1::2])
         and str(query.shape[0]) == str(key.shape[0]) == str(value.shape[0])
         and key.shape[1] == value.shape[1]
@@ -89,15 +102,6 @@ def _fits(node: Node) -> bool:
         and query.dtype != torch.float64
         and (given["scale"] is None or (isinstance(given["scale"], float) and given["scale"] > 0))
     )
-
-
-def _ends_in_q(node: Node) -> bool:
-    while (user := only_user(node)) and not qdq.is_quantize(user):
-        constants = all(constant_of(x) is not None for x in user.all_input_nodes if x is not node)
-        if not (moves_values(user) or (op_of(user) in (aten.mul, aten.add) and constants)):
-            return False
-        node = user
-    return user is not None or not is_float(node)
 
 
 def _fuse(node: Node) -> None:
@@ -108,7 +112,6 @@ def _fuse(node: Node) -> None:
     options = fused.Attention(
         scale=given["scale"] or value_of(query).shape[3] ** -0.5,
         causal=given["is_causal"],
-        mask_has_rows=bool(mask) and value_of(mask).ndim > 1 and str(value_of(mask).shape[-2]) != "1",
         dtype=value_of(node).dtype,
     )
     channels = plain_channels(torch.ones((), device=value_of(node).device), heads * size)

@@ -187,7 +187,13 @@ def _computed(layer: Node, x: Node, grid: Grid, scale: float, options: Layer) ->
 
     stack, outputs = [stacked(axis) for axis in range(-rank, -2)], size(weight, -2)
     x, weight = (
-        call(layer, aten.flatten.using_ints, call(layer, aten.expand.default, y, [*stack, -1, -1]), 0, -3)
+        call(
+            layer,
+            aten.flatten.using_ints,
+            call(layer, aten.expand.default, y, [*stack, -1, -1]),
+            0,
+            -3,
+        )
         for y in (x, weight)
     )
     rows = call(layer, aten.flatten.using_ints, permuted(layer, x, [1, 0, 2]), 1)

@@ -29,7 +29,10 @@ class HoistQuantize(Pass):
     precedes = ("observed",)
 
     def run(self, graph: GraphModule) -> bool:
-        changed, pending = drop_copies(graph.graph), list(filter(qdq.is_quantize, graph.graph.nodes))
+        changed, pending = (
+            drop_copies(graph.graph),
+            list(filter(qdq.is_quantize, graph.graph.nodes)),
+        )
         while pending:
             node = pending.pop()
             if (grid := plain_grid(node)) and (earlier := _hoist(node, grid)) is not None:

@@ -32,7 +32,10 @@ class JoinLayers(Pass):
     precedes = ("observed",)
 
     def run(self, graph: GraphModule) -> bool:
-        gates = [_join_gate(x) for x in graph.graph.find_nodes(op="call_function", target=aten.mul.Tensor)]
+        gates = [
+            _join_gate(x)
+            for x in graph.graph.find_nodes(op="call_function", target=aten.mul.Tensor)
+        ]
         alike: dict[Hashable, list[Node]] = collections.defaultdict(list)
         for node in graph.graph.find_nodes(op="call_function", target=fused.LAYER):
             if _is_plain(node) and not _feeds_layer(node):

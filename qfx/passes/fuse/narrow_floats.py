@@ -8,7 +8,16 @@ from torch.fx import GraphModule, Node
 
 from qfx.errors import Error
 from qfx.ir import fused
-from qfx.ir.edit import add_call, arguments, constant_of, is_float, op_of, operand, reachable, value_of
+from qfx.ir.edit import (
+    add_call,
+    arguments,
+    constant_of,
+    is_float,
+    op_of,
+    operand,
+    reachable,
+    value_of,
+)
 from qfx.ir.roles import is_product, role_of
 from qfx.ir.shapes import inferred
 from qfx.passes.base import Pass
@@ -82,7 +91,9 @@ class NarrowFloats(Pass):
 
 def _is_heavy(node: Node) -> bool:
     plain = is_product(node) or role_of(node) == "attention"
-    return fused.is_fused(node) or (plain and value_of(node).dtype == torch.float32 and _is_wide(node))
+    return fused.is_fused(node) or (
+        plain and value_of(node).dtype == torch.float32 and _is_wide(node)
+    )
 
 
 def _is_wide(node: Node) -> bool:
@@ -95,6 +106,8 @@ def _is_wide(node: Node) -> bool:
 def _operands(node: Node) -> list[str]:
     if node.target is fused.LAYER:
         return ["input", "residual"]
+    if node.target is fused.NORM:
+        return ["input"]
     if node.target is fused.ATTENTION:
         return ["query", "key", "value"]
     return [name for name, x in arguments(node).items() if is_float(x)]

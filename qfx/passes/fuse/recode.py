@@ -43,7 +43,9 @@ def recode(graph: GraphModule, change: Callable[[Grid], Grid | None]) -> bool:
             if value_of(node).dtype != torch.float32:  # Its reals are rounded.
                 stored = old.dequantize(known_value(source))
             parameters = add_parameters(node, name := f"{name_of(node)}.recoded", new)
-            other = add_dequantize(node, name, new.quantize(stored), new, parameters, value_of(node))
+            other = add_dequantize(
+                node, name, new.quantize(stored), new, parameters, value_of(node)
+            )
         elif qdq.is_quantize(source) and (own := Grid.of(source)) and own.same_as(old):
             other = rounded(node, operand(source), new)
         else:

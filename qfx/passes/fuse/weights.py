@@ -66,7 +66,9 @@ def weight_of(layer: Node, grid: Grid) -> Weight:
         values = values.unflatten(0, (groups, -1)).movedim(1, -1)
         parts = [x.expand(values.shape[:2]) for x in (grid.scale, grid.zero_point)]
     else:
-        values = (values.T if role == "matmul" else values.movedim(1, -1)).unflatten(0, (groups, -1))
+        values = (values.T if role == "matmul" else values.movedim(1, -1)).unflatten(
+            0, (groups, -1)
+        )
         parts = [x.expand(len(values) * values.shape[1]) for x in (grid.scale, grid.zero_point)]
     return Weight(values, *(x.flatten().to(values.device) for x in parts))
 

@@ -40,22 +40,30 @@ class KeepNaN(Pass):
         end, results = graph.graph.output_node(), dict[Node, Node]()
         for node in _first_qs(graph):
             later = reachable([node], lambda x: filter(_holds_tensors, x.users))
-            x, rows = operand(node), _keeps_samples_apart(node, later)
-            for output in filter(is_float, later.intersection(end.all_input_nodes)):
-                found = add_call(end, aten.isnan.default, x)
-                if rows and str(value_of(output).shape[:1]) == str(value_of(x).shape[:1]):
-                    found = add_call(end, aten.unsqueeze.default, found, -1)
-                    found = add_call(end, aten.flatten.using_ints, found, 1)
-                    found = add_call(end, aten.any.dim, found, 1)
-                    shape = [-1] + [1] * (value_of(output).ndim - 1)
-                    found = add_call(end, aten.reshape.default, found, shape)
-                else:
-                    found = add_call(end, aten.any.default, found)
+            rows = _keeps_samples_apart(node, later)
+            for output in sorted(filter(is_float, later.intersection(end.all_input_nodes))):
+                example = value_of(output)
+                own = rows and str(example.shape[:1]) == str(value_of(node).shape[:1])
+                found = _has_nan(node, example.ndim if own else 0)
                 so_far = results.get(output, output)
                 results[output] = add_call(end, aten.masked_fill.Scalar, so_far, found, math.nan)
         for output, result in results.items():
             end.replace_input_with(output, result)
         return bool(results)
+
+
+def _has_nan(quantize: Node, rank: int) -> Node:
+    """For each sample, as a tensor of this rank, or with none for all. It stands beside the Q."""
+    found = add_call(quantize, aten.isnan.default, operand(quantize))
+    if not rank:
+        return add_call(quantize, aten.any.default, found)
+    if value_of(quantize).ndim > 2:  # In two steps, which a GPU does twice as fast.
+        found = add_call(quantize, aten.any.dim, found, -1)
+    found = add_call(quantize, aten.unsqueeze.default, found, -1)
+    found = add_call(
+        quantize, aten.any.dim, add_call(quantize, aten.flatten.using_ints, found, 1), 1
+    )
+    return add_call(quantize, aten.reshape.default, found, [-1] + [1] * (rank - 1))
 
 
 def _holds_tensors(node: Node) -> bool:
@@ -67,7 +75,8 @@ def _first_qs(graph: GraphModule) -> list[Node]:
     holds, seen, found = dict[Node, set[Node]](), dict[Node, set[Node]](), []
     for node in filter(_holds_tensors, graph.graph.nodes):
         holds[node], seen[node] = (
-            set().union(*(facts.get(x, ()) for x in node.all_input_nodes)) for facts in (holds, seen)
+            set().union(*(facts.get(x, ()) for x in node.all_input_nodes))
+            for facts in (holds, seen)
         )
         if node.op == "placeholder" and is_float(node):
             holds[node] = {node}

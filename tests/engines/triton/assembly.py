@@ -34,9 +34,9 @@ GPUS = {
 ENCODER = nn.TransformerEncoderLayer(768, 12, 1024, activation="gelu", batch_first=True), (8, 768)
 MODELS = LAYERS | {"encoder": ENCODER, "matmul": (Function(lambda x: x @ x.mT), (2, 40, 64))}
 USUAL = {
-    "gpu": "stem deep residual depthwise depthwise_7 encoder gated causal matmul",
+    "gpu": "stem deep residual depthwise depthwise_7 encoder normed gated causal matmul",
     "gpu-fp8": "deep depthwise encoder",
-    "gpu-w8": "mlp",
+    "gpu-w8": "encoder",
     "gpu-w4": "gated",
     "qnnpack": "deep",
 }

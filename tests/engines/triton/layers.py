@@ -23,6 +23,10 @@ def _gated(x, gate, up, down):
     return down(F.silu(gate(x)) * up(x)) + x
 
 
+def _normed(x, first, norm, second, other, last):
+    return last(other(second(y := norm(first(x))) + y))
+
+
 def _attention(heads, shared, **options):
     def run(x, query, key, value, out):
         q, k, v = (
@@ -46,6 +50,7 @@ with torch.random.fork_rng():
 
     LAYERS = {
         "stem": (nn.Sequential(nn.Conv2d(3, 64, 7, 2, 3), nn.ReLU(), nn.MaxPool2d(3, 2, 1), nn.Conv2d(64, 8, 1)), (3, 21, 18)),
+        "negative_pool": (nn.Sequential(nn.Conv2d(6, 16, 1), nn.MaxPool2d(3, 1, 1), nn.Conv2d(16, 12, 1), nn.ReLU(), nn.Conv2d(12, 8, 3, 1, 1)), (6, 5, 4)),
         "patches": (nn.Conv2d(3, 40, 4, 4), (3, 13, 16)),
         "thin_line": (nn.Conv1d(1, 16, 10, 5), (1, 63)),
         "thin_volume": (nn.Conv3d(3, 16, 3, (1, 2, 2), 1), (3, 4, 7, 6)),
@@ -68,10 +73,11 @@ with torch.random.fork_rng():
         "tanh": (_then(nn.Conv2d(16, 16, 1), nn.Tanh()), (16, 4, 4)),
         "hardsigmoid": (_then(nn.Conv2d(16, 16, 1), nn.Hardsigmoid()), (16, 4, 4)),
         "mlp": (nn.Sequential(nn.Linear(320, 640), nn.GELU(), nn.Linear(640, 33), nn.GELU("tanh")), (9, 320)),
+        "normed": (Function(_normed, nn.Linear(40, 96), nn.LayerNorm(96), nn.Linear(96, 96), nn.LayerNorm(96, bias=False), nn.Linear(96, 8)), (9, 40)),
         "odd_linear": (nn.Linear(301, 77), (301,)),
         "gated": (Function(_gated, nn.Linear(64, 192), nn.Linear(64, 192), nn.Linear(192, 64)), (9, 64)),
         "attention": _attention(4, 4),
         "causal": _attention(3, 1, is_causal=True),
         "masked": _attention(2, 2, attn_mask=lambda x: x[:, None, None, :, 0] > -0.5),
-        "biased": _attention(2, 2, attn_mask=lambda x: x[:, None, :, :75]),
+        "biased": _attention(2, 2, attn_mask=lambda x: x[:, None, None, :, 0]),
     }  # fmt: skip

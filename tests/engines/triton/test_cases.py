@@ -69,4 +69,4 @@ def test_drawn_models_agree_with_their_graphs(case, target, fold):
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         T.assert_engine_agrees(graph, case.batches[:1], engine=KERNELS_ALONE, strict=True)
     with torch.no_grad():  # In the precision that it chooses, it passes its own check.
-        qfx.lower(graph, engine=Triton(inductor=False), strict=True)(*case.batches[0])
+        qfx.lower(graph, engine=Triton(inductor=False), strict=True)(case.batches[0])

@@ -51,7 +51,7 @@ def test_a_shape_that_recurs_is_one_launch_that_waits_for_nothing_and_overwrites
 
 def test_new_shapes_compile_nothing_and_take_no_more_memory(monkeypatch):
     model, (_, width) = LAYERS["masked"]
-    graph = qfx.quantize(model, [torch.randn(2, n, width) for n in (9, 20)], target="gpu").cuda()
+    graph = qfx.quantize(model, [torch.randn(2, n, width) for n in (9, 20)], target="gpu")
     fast = qfx.lower(graph, strict=True)
     for _ in range(3):
         fast(torch.randn(40, 90, width, device="cuda"))
@@ -60,7 +60,7 @@ def test_new_shapes_compile_nothing_and_take_no_more_memory(monkeypatch):
     for batch, length in itertools.product((1, 2, 7, 16, 33), range(1, 90, 2)):
         x = torch.randn(batch, length, width, device="cuda")
         first, _, replayed = (fast(x) for _ in range(3))
-        assert torch.equal(first, replayed) and sqnr(graph(x), first) > 30
+        assert torch.equal(first, replayed) and sqnr(graph(x.cpu()), first.cpu()) > 30
         reserved.append(torch.cuda.memory_reserved())
     assert counters["aot_autograd"]["total"] == compiles
     assert reserved[-1] - reserved[0] < 64 << 20
@@ -85,8 +85,11 @@ def test_threads_on_their_own_streams_may_synchronize_and_draw_random_numbers(gr
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         served = list(pool.map(serve, range(4)))
     torch.cuda.synchronize()
-    assert all(torch.equal(y, direct(x)) for pairs in served for x, y in pairs)
-    assert qfx.inspect(fast).remarks == ()
+    assert qfx.inspect(fast).remarks == qfx.inspect(direct).remarks == ()
+    errors = [[sqnr(direct(x), y) for x, y in pairs] for pairs in served]
+    assert [
+        (i, j, db) for i, row in enumerate(errors) for j, db in enumerate(row) if db < 999
+    ] == []
 
 
 def test_the_callers_own_cuda_graph_holds_a_call(graph):
@@ -102,7 +105,10 @@ def test_the_callers_own_cuda_graph_holds_a_call(graph):
 
 
 def test_an_op_that_waits_for_the_gpu_is_not_replayed_and_inspect_says_so():
-    model, x = Function(lambda x, f: (y := f(x))[y > 0], nn.Linear(16, 16)).cuda(), torch.randn(8, 16).cuda()
+    model, x = (
+        Function(lambda x, f: (y := f(x))[y > 0], nn.Linear(16, 16)).cuda(),
+        torch.randn(8, 16).cuda(),
+    )
     fast = qfx.lower(graph := qfx.quantize(model, x, target="gpu"), strict=True)
     for _ in range(4):
         torch.testing.assert_close(fast(x), graph(x))
@@ -120,12 +126,16 @@ def test_a_model_in_16_bits_keeps_them(target, dtype):
     assert_as_exact(fast, graph, model, x)
 
 
-@pytest.mark.parametrize("name", ["stem", "odd_channels", "overlapping", "depthwise"])
-@pytest.mark.parametrize("target", ["gpu", "gpu-fp8"])
+@pytest.mark.parametrize(
+    "name", ["stem", "negative_pool", "odd_channels", "overlapping", "depthwise"]
+)
+@pytest.mark.parametrize("target", ["gpu", "gpu-fp8", "cpu-vnni"])
 def test_inductor_lays_out_inputs_of_any_size(name, target):
     model, (channels, *_) = LAYERS[name]
     data = [torch.randn(4, channels, n, n + 3) for n in (12, 17)]
-    fast = qfx.lower(graph := qfx.quantize(model, data, target=target), strict=True)
+    fast = qfx.lower(
+        graph := qfx.quantize(model, data, target=target), engine="triton", strict=True
+    )
     for shape in ((3, 14, 9), (1, 21, 32)):
         assert_as_exact(fast, graph, model, torch.randn(shape[0], channels, *shape[1:]))
 
@@ -138,12 +148,17 @@ def test_tuning_happens_in_the_first_call_and_keeps_the_result(graph, monkeypatc
     assert torch.equal(tuned(x[:3]), tuned(x)[:3])
 
 
-@pytest.mark.parametrize("layer", [nn.Conv2d(32, 32, 1), nn.Conv2d(32, 32, 3, 1, 1), nn.Conv2d(32, 32, 3, 1, 1, groups=32)])
+@pytest.mark.parametrize(
+    "layer",
+    [nn.Conv2d(32, 32, 1), nn.Conv2d(32, 32, 3, 1, 1), nn.Conv2d(32, 32, 3, 1, 1, groups=32)],
+)
 def test_offsets_past_two_to_the_31_reach_the_last_sample(layer):
     if torch.cuda.mem_get_info()[0] < 24 << 30:
         pytest.skip("the GPU has under 24 GiB free")
     sample = torch.randn(2, 32, 256, 256, device="cuda").half()
-    fast = qfx.lower(qfx.quantize(layer.cuda().half(), sample, target="gpu"), strict=True, verify=False)
+    fast = qfx.lower(
+        qfx.quantize(layer.cuda().half(), sample, target="gpu"), strict=True, verify=False
+    )
     x = sample.repeat(520, 1, 1, 1)
     assert x.numel() > 2**31
     assert torch.equal(fast(x)[-2:], fast(sample))

@@ -26,14 +26,20 @@ def quantized(name, target):
     return qfx.quantize(model, [torch.randn(8, *shape) for _ in range(2)], target=target)
 
 
-@pytest.mark.parametrize("target", ["gpu", "gpu-fp8", "gpu-w8", ASYMMETRIC], ids=lambda x: x if isinstance(x, str) else "asymmetric")
+@pytest.mark.parametrize(
+    "target",
+    ["gpu", "gpu-fp8", "gpu-w8", ASYMMETRIC],
+    ids=lambda x: x if isinstance(x, str) else "asymmetric",
+)
 @pytest.mark.parametrize("name", LAYERS)
 def test_a_layer_agrees_with_its_graph(name, target):
     (model, shape), graph = LAYERS[name], quantized(name, target)
     x = torch.randn(3, *shape)
     # Two or three roundings of a value in a thousand go the other way.
     assert sqnr(graph(x), qfx.lower(graph, engine=KERNELS_ALONE)(x)) > sqnr(model(x), graph(x)) + 6
-    assert_as_exact(qfx.lower(graph, inductor=False, verify=False, precision="float16"), graph, model, x)
+    assert_as_exact(
+        qfx.lower(graph, inductor=False, verify=False, precision="float16"), graph, model, x
+    )
 
 
 @pytest.mark.parametrize("rows", [1, 3, 40])
@@ -46,7 +52,9 @@ def test_four_bit_weights_are_multiplied_as_they_are_stored(rows, symmetric, blo
     [kernel], x = kernels_of(graph), torch.randn(rows, 384)
     assert kernel.args[1].meta["val"].nbytes == 384 * 50 // 2
     assert sqnr(graph(x), qfx.lower(graph, engine=KERNELS_ALONE)(x)) > 100
-    assert sqnr(graph(x), qfx.lower(graph, inductor=False, verify=False, precision="float16")(x)) > 60
+    assert (
+        sqnr(graph(x), qfx.lower(graph, inductor=False, verify=False, precision="float16")(x)) > 60
+    )
 
 
 @pytest.mark.parametrize("target", ["gpu", "gpu-fp8", "cpu-vnni", "qnnpack"])
@@ -69,7 +77,9 @@ def test_every_tile_that_may_be_chosen_gives_the_same_result(name, monkeypatch):
 
     def as_on_gpu(job):
         own = copy.copy(job)
-        own.form = dataclasses.replace(job.form, gpu=hopper) if job.form.gpu.interpreted else job.form
+        own.form = (
+            dataclasses.replace(job.form, gpu=hopper) if job.form.gpu.interpreted else job.form
+        )
         return ladder(own)
 
     monkeypatch.setattr(tiles, "ladder", as_on_gpu)
@@ -85,13 +95,16 @@ def test_every_tile_that_may_be_chosen_gives_the_same_result(name, monkeypatch):
 
 
 def test_attention_to_nothing_gives_zeros_and_the_lowest_float_hides_all_alike():
-    def attend(x, mask, out):
-        heads = x.unflatten(-1, (2, 16)).transpose(1, 2)
-        y = nn.functional.scaled_dot_product_attention(heads, heads, heads, mask)
-        return out(y.transpose(1, 2).flatten(2))
+    levels = torch.tensor([0, -torch.inf, torch.finfo().min])
 
-    model, x, mask = Function(attend, nn.Linear(32, 8)), torch.randn(2, 7, 32), torch.zeros(2, 1, 7, 7)
-    graph = qfx.quantize(model, [(x, mask)], inputs=tuple, target="gpu")
-    mask[0, 0, 2], mask[1, 0, 3], mask[1, 0, 4, 1:] = -torch.inf, torch.finfo().min, -torch.inf
+    def attend(x, kinds, first, last):
+        heads = first(x).unflatten(-1, (2, 16)).transpose(1, 2)
+        y = nn.functional.scaled_dot_product_attention(heads, heads, heads, levels[kinds])
+        return last(y.transpose(1, 2).flatten(2))
+
+    model = Function(attend, nn.Linear(32, 32), nn.Linear(32, 8))
+    x, kinds = torch.randn(3, 7, 32), torch.zeros(3, 1, 1, 7, dtype=torch.long)
+    graph = qfx.quantize(model, [(x, kinds)], inputs=tuple, target="gpu")
+    kinds[0], kinds[1], kinds[2, ..., 1:] = 1, 2, 1
     assert ops.ATTENTION in [node.target for node in kernels_of(graph)]
-    assert sqnr(graph(x, mask), qfx.lower(graph, engine=KERNELS_ALONE)(x, mask)) > 50
+    assert sqnr(graph(x, kinds), qfx.lower(graph, engine=KERNELS_ALONE)(x, kinds)) > 50

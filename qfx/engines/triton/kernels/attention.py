@@ -3,18 +3,28 @@
 import triton
 import triton.language as tl
 
-from qfx.engines.triton.kernels.epilogue import await_inputs, finish
+from qfx.engines.triton.kernels.epilogue import await_inputs, dot, finish
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _LOWEST = tl.constexpr(-1e38)
 
 
 @triton.jit
-def _rows(at: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    """A head's values at each of these addresses, and zeros up to a power of two."""
-    WIDE: tl.constexpr = max(triton.next_power_of_2(SIZE), 16)
-    d = tl.arange(0, WIDE)[None, :]
-    return tl.load(at[:, None] + d) if WIDE == SIZE else tl.load(at[:, None] + d, d < SIZE, 0.0)
+def _rows(
+    head: tl.tensor,
+    step: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    COUNT: tl.constexpr,
+    SIZE: tl.constexpr,
+) -> tl.tensor:
+    """A head's vectors at some positions, in a power of two. Any from `end` on are zeros."""
+    i, d = (
+        tl.arange(0, COUNT)[:, None],
+        tl.arange(0, max(triton.next_power_of_2(SIZE), 16))[None, :],
+    )
+    kept = (d < SIZE) if end is None else (d < SIZE) & (first + i < end)
+    return tl.load(head + tl.cast(first, tl.int64) * step + (i * step + d), kept, 0.0)
 
 
 @triton.jit
@@ -36,12 +46,11 @@ def _attend(
     k, v, mask = sources
     for first in range(start, end, KEYS):
         n = first + tl.arange(0, KEYS)
-        own = (n % end if EDGE else n).to(tl.int64)
-        key = _rows(k + own * steps[0], F.inputs)
-        scores = tl.dot(query, key.T, input_precision=F.gpu.exact_product)
+        key = _rows(k, steps[0], first, end if EDGE else None, KEYS, F.inputs)
+        scores = dot(query, key.T, tl.zeros((query.shape[0], KEYS), tl.float32), F)
         factor = scale * _LOG2_E
         if mask is not None:
-            given = tl.load(mask + own[None, :] * steps[2])
+            given = tl.load(mask + n * steps[2], n < end, 0)[None, :]
             if given.dtype.is_floating():  # The lowest float would become -inf in base 2.
                 given = given.to(tl.float32)
                 given = tl.where(given == -float("inf"), given, tl.maximum(given, _LOWEST))
@@ -53,13 +62,8 @@ def _attend(
             scores = tl.where(seen, scores, -float("inf"))
         higher = tl.maximum(peak, tl.max(scores, 1) * factor)
         weights, decay = tl.exp2(scores * factor - higher[:, None]), tl.exp2(peak - higher)
-        value = _rows(v + own * steps[1], F.outputs)
-        sums = tl.dot(
-            weights.to(value.dtype),
-            value,
-            sums * decay[:, None],
-            input_precision=F.gpu.exact_product,
-        )
+        value = _rows(v, steps[1], first, end if EDGE else None, KEYS, F.outputs)
+        sums = dot(weights.to(value.dtype), value, sums * decay[:, None], F)
         peak, total = higher, total * decay + tl.sum(weights, 1)
     return peak, total, sums
 
@@ -87,19 +91,17 @@ def attention(
     top, head = tl.program_id(0) % down * T.rows, tl.program_id(0) // down % F.groups
     sample, own = (tl.program_id(0) // down // F.groups).to(tl.int64), head.to(tl.int64)
     m = top + tl.arange(0, T.rows)
-    row = (m % queries).to(tl.int64)
-    q += (sample * q_strides[0] + own * q_strides[1] + row * q_strides[2]) * 8
+    q += (sample * q_strides[0] + own * q_strides[1]) * 8
     k += (sample * k_strides[0] + own // F.sharing * k_strides[1]) * 8
     v += (sample * v_strides[0] + own // F.sharing * v_strides[1]) * 8
     if mask is not None:
         mask += sample * mask_strides[0] + own * mask_strides[1]
-        if F.mask_has_rows:
-            mask += row[:, None] * mask_strides[2]
     await_inputs(F)
-    query, d = _rows(q, F.inputs), tl.arange(0, max(triton.next_power_of_2(F.outputs), 16))
+    query = _rows(q, q_strides[2] * 8, top, queries, T.rows, F.inputs)
+    d = tl.arange(0, max(triton.next_power_of_2(F.outputs), 16))
     peak = tl.full((T.rows,), 2 * _LOWEST, tl.float32)
     state = (peak, tl.zeros_like(peak), tl.zeros((T.rows, d.shape[0]), tl.float32))
-    sources, steps = (k, v, mask), (k_strides[2] * 8, v_strides[2] * 8, mask_strides[3])
+    sources, steps = (k, v, mask), (k_strides[2] * 8, v_strides[2] * 8, mask_strides[2])
     end = tl.minimum(keys, top + T.rows) if F.causal else keys
     whole = (tl.minimum(keys, top) if F.causal else keys) // T.columns * T.columns
     state = _attend(state, query, m, sources, steps, 0, whole, scale, T.columns, False, F)

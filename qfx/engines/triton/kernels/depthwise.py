@@ -1,4 +1,5 @@
-"""A conv with one input and one output in each group. With no weight, it is a max pool.
+"""A conv with one input and one output in each group. With no weight, it is a max pool,
+whose zero point must be the lowest value.
 
 Each value stands for one channel of a run of neighbouring results, so that the inputs which their
 windows share are loaded and converted once.
@@ -38,7 +39,7 @@ def depthwise(
     pixel = x + corner[0] * C + c
     totals = ()
     for _ in tl.static_range(T.rows):
-        totals += (tl.full((T.columns,), -1e30 if w is None else 0, tl.float32),)
+        totals += (tl.zeros((T.columns,), tl.float32),)
     await_inputs(F)
     for tap in tl.range(0, F.taps, WIDTH, num_stages=1, loop_unroll_factor=T.depth):
         # `reach` would test the last axis for the run's first result alone.
@@ -46,14 +47,16 @@ def depthwise(
         line = ()
         for i in tl.static_range((T.rows - 1) * STRIDE + (WIDTH - 1) * DILATION + 1):
             inside = in_line & is_inside(corner[F.rank] + i, sizes[F.rank - 1])
-            outside = -128 if w is None else zero_point if F.shifted else 0.0
+            outside = zero_point if F.shifted else 0.0  # Triton garbles a negative constant.
             line += (as_float(tl.load(pixel + pixels * C + i * C, inside, outside), zero_point),)
         for j in tl.static_range(WIDTH):
             weight = None if w is None else tl.load(w + (tap + j) * C + c)
             updated = ()
             for i in tl.static_range(T.rows):
                 value = line[i * STRIDE + j * DILATION]
-                updated += (tl.maximum(totals[i], value) if w is None else totals[i] + value * weight,)
+                updated += (
+                    tl.maximum(totals[i], value) if w is None else totals[i] + value * weight,
+                )
             totals = updated
     along = run % counts[F.rank - 1] * T.rows
     first = ((run // counts[F.rank - 1]).to(tl.int64) * length + along) * C + c

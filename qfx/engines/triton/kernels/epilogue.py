@@ -23,6 +23,13 @@ def await_inputs(F: tl.constexpr) -> None:
 
 
 @triton.jit
+def dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    if a.dtype == tl.bfloat16 and F.gpu.interpreted:  # NumPy would multiply their bits.
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    return tl.dot(a, b, sums, input_precision=F.gpu.exact_product, out_dtype=sums.dtype)
+
+
+@triton.jit
 def as_float(x: tl.tensor, zero_point: tl.tensor) -> tl.tensor:
     """`x - zero_point`. A byte put into the bits of 2**23 needs no conversion, which is slow."""
     if x.dtype == tl.int8:
@@ -103,15 +110,18 @@ def _convert(v: tl.tensor, dtype: tl.constexpr, F: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def channel_row(
-    channels: tl.tensor, row: tl.constexpr, n: tl.tensor, F: tl.constexpr
-) -> tl.tensor:
+def channel_row(channels: tl.tensor, row: tl.constexpr, n: tl.tensor, F: tl.constexpr) -> tl.tensor:
     """One row of `channels`, at the channels `n`. A single column serves them all."""
     if F.columns == 1:
         values = tl.load(channels + row)
     else:
         values = tl.load(channels + row * F.columns + n)
     return values
+
+
+@triton.jit
+def affine(v: tl.tensor, channels: tl.tensor, n: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    return v * channel_row(channels, _SCALE, n, F) + channel_row(channels, _BIAS, n, F)
 
 
 @triton.jit
@@ -125,8 +135,7 @@ def finish(
     F: tl.constexpr,
 ) -> tl.tensor:
     """`n` is each sum's channel, and `numbers` are the residual's scale and the two limits."""
-    v = sums.to(tl.float32) * channel_row(channels, _SCALE, n, F)
-    v += channel_row(channels, _BIAS, n, F)
+    v = affine(sums.to(tl.float32), channels, n, F)
     if residual is not None and not F.residual_last:
         v += as_float(residual, 0) * numbers[0]
     if F.gated:

@@ -8,7 +8,7 @@ rows 64.
 import triton
 import triton.language as tl
 
-from qfx.engines.triton.kernels.epilogue import await_inputs, channel_row, finish
+from qfx.engines.triton.kernels.epilogue import await_inputs, channel_row, dot, finish
 from qfx.engines.triton.kernels.windows import corner_of, reach
 from qfx.ir.fused import WEIGHT_ZERO
 
@@ -103,6 +103,15 @@ def _weights(
 
 
 @triton.jit
+def _prefetch(w: tl.tensor, column: tl.tensor, wanted: tl.tensor, F: tl.constexpr) -> None:
+    """Bring these columns' weights into the cache, while the last kernel still runs."""
+    lines = tl.arange(0, triton.next_power_of_2((F.depth + 127) // 128))[None, :]
+    if wanted:
+        at = w + column[:, None].to(tl.int64) * F.depth + tl.minimum(lines * 128, F.depth - 1)
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [at], tl.int32, False, 1)
+
+
+@triton.jit
 def _tile(
     tensors: tl.tuple,
     views: tl.tuple,
@@ -121,81 +130,60 @@ def _tile(
     group, i, j = index // across % G, index // across // G, index % across
     if F.large:  # Neighbouring programs then share weights, which the cache cannot hold whole.
         i, j = tl.swizzle2d(i, j, down, across, 8)
-    if T.backwards:
-        i = down - 1 - i
     top, left = i * T.rows, j * T.columns
     m, n = tl.arange(0, T.rows)[:, None], left + tl.arange(0, T.columns)
-
-    # In the matrix unit a thread holds pairs of columns, 8 apart. It is given the weights in an
-    # order that makes those neighbours in the result, which is then stored 16 bytes at a time.
-    column = n // T.span * T.span + n % 8 // 2 * (T.span // 4) + n % T.span // 8 * 2 + n % 2
-    column = n if T.span == 8 else column
-    exists = (column[:, None] < N) | (F.outputs > 0 and F.outputs % T.columns == 0)
-    column += group * N
+    whole: tl.constexpr = F.outputs > 0 and F.outputs % T.columns == 0
+    present, exists = top + m < M, (n[:, None] < N) | whole
+    column = group * N + (n if whole else n % N)
     corner = corner_of(top + m, sizes, counts, 1, F)
     rows = x + corner[0] * (G * C) + group * C
 
     HALVES: tl.constexpr = 2 if F.gated else 1
     width, own = G * N // HALVES, left // HALVES + tl.arange(0, T.columns // HALVES)[None, :]
     first = tl.cast(top, tl.int64) * width + group * N // HALVES
-    place, kept = m * width + own, (top + m < M) & (own < N // HALVES)
-    if T.prefetch:
-        LINES: tl.constexpr = triton.next_power_of_2((F.depth + 127) // 128)
-        line = tl.minimum(tl.arange(0, LINES) * 128, F.depth - 1)
-        if i == 0:
-            ahead = w + tl.minimum(column, G * N - 1)[:, None] * F.depth + line[None, :]
-            tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [ahead], tl.int32, False, 1)
+    place, kept = m * width + own, present & (own < N // HALVES)
+    if T.prefetch and F.gpu.nvidia:
+        _prefetch(w, column, i == 0, F)
     if not T.persistent:
         await_inputs(F)
-    added = None
-    if residual is not None and T.early:
-        added = tl.load(residual + first + place, kept)
+    early: tl.constexpr = not (T.described or T.persistent)  # It costs registers, to hide a wait.
+    added = tl.load(residual + first + place, kept) if residual is not None and early else None
 
-    dtype: tl.constexpr = x.dtype.element_ty
+    given: tl.constexpr = x.dtype.element_ty
+    dtype: tl.constexpr = tl.float32 if given == tl.bfloat16 and F.gpu.interpreted else given
     wide: tl.constexpr = tl.int32 if dtype == tl.int8 else tl.float32
     if T.rows == 1:
         sums = tl.zeros((T.columns, T.depth), wide)
-    elif T.swap:
-        sums = tl.zeros((T.columns, T.rows), wide)
     else:
-        sums = tl.zeros((T.rows, T.columns), wide)
+        sums = tl.zeros((T.columns, T.rows) if T.swapped else (T.rows, T.columns), wide)
     row_sums, column_sums = tl.zeros((T.rows,), wide), tl.zeros((T.columns,), wide)
-    for step in tl.range((F.taps * C + T.depth - 1) // T.depth, loop_unroll_factor=T.unroll):
+    for step in range((F.taps * C + T.depth - 1) // T.depth):
         start = step * T.depth
         if T.described:
             a, b = views[0].load([top, start]), views[1].load([left, start])
         else:
-            a = _inputs(rows, top + m < M, corner, start, sizes, C, G * C, zero_point, F, T)
+            a = _inputs(rows, present, corner, start, sizes, C, G * C, zero_point, F, T).to(dtype)
             b = _weights(w, blocks, column, exists, start, F.taps * C, dtype, F, T)
         if T.rows == 1:
             sums += a.to(wide) * b.to(wide)
-        elif T.swap:  # The matrix unit takes its first operand from registers.
-            sums = tl.dot(b, a.T, sums, input_precision=F.gpu.exact_product)
         else:
-            sums = tl.dot(a, b.T, sums, out_dtype=wide)
+            sums = dot(b, a.T, sums, F) if T.swapped else dot(a, b.T, sums, F)
         if F.asymmetric:
             row_sums += tl.sum(a.to(wide) - zero_point, 1)
         if F.computed and F.shifted:
             column_sums += tl.sum(b.to(wide), 1)
     if T.rows == 1:
         sums = tl.sum(sums, 1)[None, :]
-    elif T.swap:
+    elif T.swapped:
         sums = sums.T
     if F.computed and F.shifted:  # For a constant weight, the bias has this.
         sums -= column_sums[None, :] * zero_point
-    if T.span > 8:
-        sums = sums.reshape(T.rows, T.columns // T.span, T.span // 8, 4, 2)
-        sums = sums.permute(0, 1, 3, 2, 4).reshape(T.rows, T.columns)
-    n = group * N + (n if F.outputs and F.outputs % T.columns == 0 else n % N)[None, :]
     if F.asymmetric:
-        sums -= row_sums[:, None] * channel_row(channels, _WEIGHT_ZERO, n, F).to(wide)
-    if residual is not None and not T.early:
+        sums -= row_sums[:, None] * channel_row(channels, _WEIGHT_ZERO, column[None, :], F).to(wide)
+    if residual is not None and not early:
         added = tl.load(residual + first + place, kept)
-    result = finish(sums, channels, n, added, numbers, y.dtype.element_ty, F)
-    if T.described and T.store:
-        views[2].store([top, left // HALVES], result)
-    else:
-        tl.store(y + first + place, result, kept)
+    result = finish(sums, channels, column[None, :], added, numbers, y.dtype.element_ty, F)
+    tl.store(y + first + place, result, kept)
 
 
 @triton.jit
@@ -203,7 +191,6 @@ def product(
     tensors: tl.tuple,
     x_view: tl.tensor,
     w_view: tl.tensor,
-    y_view: tl.tensor,
     M: tl.tensor,
     varying: tl.tuple,
     sizes: tl.tuple,
@@ -221,11 +208,13 @@ def product(
         shape = (M, F.groups, F.outputs, F.inputs)
     else:  # The inputs come in sixteens.
         shape = (M, varying[0], varying[1], varying[2] * 16)
-    views = (x_view, w_view, y_view)
+    views = (x_view, w_view)
     if T.persistent:
         await_inputs(F)
         tiles = tl.cdiv(M, T.rows) * tl.cdiv(F.outputs, T.columns)
-        for index in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=T.flatten, num_stages=T.stages):
+        for index in tl.range(
+            tl.program_id(0), tiles, tl.num_programs(0), flatten=T.described, num_stages=T.stages
+        ):
             _tile(tensors, views, index, shape, sizes, counts, zero_point, numbers, F, T)
     else:
         _tile(tensors, views, tl.program_id(0), shape, sizes, counts, zero_point, numbers, F, T)
