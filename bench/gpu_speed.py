@@ -35,7 +35,7 @@ FLOAT16 = ("float16", "float16 frozen")
 
 
 def replayed(model: nn.Module, x: torch.Tensor, freezing: bool) -> Call:
-    """A peer at its best: compiled for one shape, and in a CUDA graph whose result is not copied."""
+    """A peer at its best: compiled for one shape, in a CUDA graph whose result is not copied."""
     compiled = torch.compile(model, dynamic=False, options={"freezing": freezing})
     own, graph = x.clone(), torch.cuda.CUDAGraph()
     with torch._inductor.config.patch(freezing=freezing):

@@ -9,6 +9,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from qfx.converters.table import shape_of
 from qfx.ir.edit import value_of
+from qfx.ir.types import Runtime
 
 
 class Guards:
@@ -31,7 +32,8 @@ class Guards:
     ) -> None:
         self._shapes = list(map(shape_of, inputs))
         self._may_be_empty = {size for i in state for size in self._shapes[i][1:]}
-        sizes = (size for x in inputs for size in x.shape if isinstance(size, torch.SymInt))
+        every: list[Runtime] = [size for x in inputs for size in x.shape]
+        sizes = (size for size in every if isinstance(size, torch.SymInt))
         env = next((size.node.shape_env for size in sizes), None)
         guards = (env.replace(guard.expr) for guard in env.guards) if env else ()
         self._guards = {guard for guard in guards if guard is not sympy.true}

@@ -26,6 +26,7 @@ from qfx.ir.types import Function, Runtime
 _FLOAT_ERROR = 2.0**-15  # Relative, of a long sum in another order.
 _TF32 = 2.0**-10  # What PyTorch's own convs round to on a GPU.
 _APPROXIMATION = 2.0**-21  # Absolute, of an engine's exp, tanh or erf.
+_AT_ONCE = 2**24
 _MARGIN = 1.1
 _TRIALS = 32  # A result of one number needs this many. Most need none.
 
@@ -47,7 +48,7 @@ def unexplained_sqnr(
     part: GraphModule,
     inputs: Sequence[Tensor],
     outputs: Sequence[Tensor],
-    rounding: Rounding = Rounding(),  # noqa: B008  It is frozen.
+    rounding: Rounding = Rounding(),
 ) -> float | None:
     """An output's SQNR against the graph's, if it is further off than rounding can explain.
 
@@ -101,9 +102,11 @@ def _error(expected: Tensor, actual: Tensor) -> float:
         return math.inf
     if expected.is_complex():
         expected, actual = torch.view_as_real(expected), torch.view_as_real(actual)
-    expected, actual = expected.double(), actual.double()
-    gaps = (expected - actual).nan_to_num(torch.inf).where(expected.abs() < 1e30, 0)
-    return float(gaps.norm()) / max(gaps.numel(), 1) ** 0.5
+    total = 0.0
+    for a, b in zip(*(x.flatten().split(_AT_ONCE) for x in (expected, actual)), strict=True):
+        a, b = a.double(), b.double()
+        total += float((a - b).nan_to_num(torch.inf).where(a.abs() < 1e30, 0).square().sum())
+    return (total / max(expected.numel(), 1)) ** 0.5
 
 
 def _quantizes_activation(node: Node) -> bool:

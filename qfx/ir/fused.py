@@ -18,6 +18,7 @@ from torch.fx import Node
 
 from qfx.ir.edit import literal
 from qfx.ir.formats import UINT4, format_of
+from qfx.ir.types import Runtime
 
 SCALE, BIAS, FACTOR, SHIFT, WEIGHT_ZERO = range(5)
 """The rows of an op's `channels`, a float32 matrix with a column for each output channel."""
@@ -68,8 +69,10 @@ class Epilogue:
     @classmethod
     @functools.lru_cache(4096)
     def parse(cls, text: str) -> Self:
-        given = {k: tuple(v) if isinstance(v, list) else v for k, v in json.loads(text).items()}
-        return cls(**given | {"dtype": getattr(torch, str(given.get("dtype", "float32")))})
+        given: dict[str, Runtime] = {
+            k: tuple(v) if isinstance(v, list) else v for k, v in json.loads(text).items()
+        }
+        return cls(dtype=getattr(torch, given.pop("dtype", "float32")), **given)
 
     def finish(self, sums: Tensor, channels: Tensor, residual: Tensor | None = None) -> Tensor:
         added = (
@@ -113,6 +116,17 @@ class Layer(Epilogue):
     asymmetric: bool = False
     block: int = 0
     computed: bool = False
+
+    def sliding(
+        self,
+        kernel: Sequence[int],
+        stride: Sequence[int] = (1,),
+        padding: Sequence[int] = (0,),
+        dilation: Sequence[int] = (1,),
+    ) -> Self:
+        """With this window. As in ATen, a list of one number stands for every axis."""
+        a, b, c = (tuple(x) * (len(kernel) // len(x)) for x in (stride, padding, dilation))
+        return dataclasses.replace(self, kernel=tuple(kernel), stride=a, padding=b, dilation=c)
 
     def positions(self, shape: Sequence[int]) -> list[int]:
         """The result's shape without its channels, for an input of this shape."""

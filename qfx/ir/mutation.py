@@ -24,7 +24,7 @@ def remove_local_mutation(graph: Graph) -> bool:
     renames = {}
     write_backs = _write_backs(graph)
     for node, index in order.items():
-        source = node.args[0] if node.args and _may_alias(node) else None
+        source = node.args[0] if node.args and may_alias(node) else None
         base = storage[node] = storage[source] if isinstance(source, Node) else node
         if updates_statistics(node):
             return False
@@ -48,7 +48,7 @@ def _write_backs(graph: Graph) -> set[Node]:
     return found
 
 
-def _may_alias(node: Node) -> bool:
+def may_alias(node: Node) -> bool:
     schema = schema_of(node)
     if schema is None:
         return node.target is operator.getitem

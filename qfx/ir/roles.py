@@ -96,6 +96,8 @@ def multiply_adds(node: Node, shape: work.Shape) -> int:
     """How many multiply-adds a node does, given a function from node to shape."""
     role, op = role_of(node), op_of(node)
     args = node.args
+    if "multiply_adds" in node.meta:  # A fused op has those of its layers, for the example.
+        return node.meta["multiply_adds"]
     if role in ("conv", "linear"):
         weight = shape(args[1])
         return math.prod(shape(node)) * math.prod(weight[1:] or weight)

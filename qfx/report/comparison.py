@@ -188,7 +188,7 @@ def compare(
         if metric is not None and of_models:
             own, baseline = score(metric, quantized), score(metric, model)
         timed = kept[0].map(torch.clone)
-        calls = {
+        calls: dict[str, Callable[[], object]] = {
             "int8": functools.partial(timed, quantized),
             "float": functools.partial(timed, model),
         }

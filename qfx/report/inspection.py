@@ -14,9 +14,10 @@ from qfx.capturing.foreign import adopt
 from qfx.engines import Lowered
 from qfx.engines.plan import specialize
 from qfx.engines.wrappers import remarks_of
-from qfx.ir import qdq
+from qfx.ir import fused, qdq
 from qfx.ir.annotations import reason_of
-from qfx.ir.edit import nodes_in, operand
+from qfx.ir.edit import nodes_in, operand, value_of
+from qfx.ir.formats import format_of
 from qfx.ir.layers import has_quantized_scores, is_compressed_layer
 from qfx.ir.module import device_of
 from qfx.ir.origin import name_of, op_name
@@ -54,7 +55,7 @@ class Inspection:
         partitions: How many separate programs the engine runs. None if the graph is not lowered.
         size: The bytes of all weights.
         tables: The embeddings.
-        remarks: Why the engine's programs are slower than they might be, as far as calls have shown.
+        remarks: Why the engine's programs are slower than they might be, as calls have shown.
     """
 
     target: str | None
@@ -264,9 +265,17 @@ def _layer(node: Node, slow: str | None) -> Layer:
         formats = [qdq.format_in(x) for x in nodes_in(operands) if qdq.is_dequantize(x)]
         widest = max(formats, key=lambda number: number.bits)
         precision = f"{formats[-1].name} weights" if is_compressed_layer(node) else widest.name
+    elif node.target is fused.LAYER and not slow:
+        precision = _fused_precision(node)
     elif reason is None and bodies_of(node):
         reason = "qfx does not quantize inside this op. A `while_loop` counts as one round"
     elif reason is None and not is_lookup(node):
         reason = "no pass quantized it" if role_of(node) else "qfx does not quantize this op"
     work = multiply_adds(node, example_shape)
     return Layer(name_of(node), op_name(node), work, precision, reason)
+
+
+def _fused_precision(layer: Node) -> str:
+    x, weight = (value_of(operand(layer, i)).dtype for i in (0, 1))
+    name = "int4" if fused.layer_of(layer).block else format_of(weight).name
+    return name if x.itemsize == 1 else f"{name} weights"

@@ -88,7 +88,7 @@ def test_training_moves_every_weight_and_the_result_lowers_in_int8(target):
     assert count(trained, torch.ops.aten.batch_norm.default) == 0
     assert count(trained, qdq.Q) == count(qfx.quantize(model, batches, target=target), qdq.Q)
     assert qfx.inspect(trained).int8_share == 1
-    for engine in engines_for(target) + engines_for("tensorrt") * (target != "cpu"):
+    for engine in engines_for(target) + ([] if target == "cpu" else engines_for("tensorrt")):
         T.assert_engine_agrees(trained, images(1), engine=engine, strict=True)
 
 

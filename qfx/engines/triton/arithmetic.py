@@ -42,10 +42,13 @@ def _spread(
     return scale, zero_point
 
 
-PLAIN: dict[object, Function] = {
-    **dict.fromkeys(qdq.QUANTIZE, quantize),
-    **dict.fromkeys(qdq.DEQUANTIZE, dequantize),
-    qdq.Q_PER_CHANNEL: quantize_channels,
-    qdq.DQ_PER_CHANNEL: dequantize_channels,
-    **blocks.KERNELS,
-}
+PLAIN = dict[object, Function](
+    [
+        *((op, quantize) for op in qdq.QUANTIZE),
+        *((op, dequantize) for op in qdq.DEQUANTIZE),
+        (qdq.Q_PER_CHANNEL, quantize_channels),
+        (qdq.DQ_PER_CHANNEL, dequantize_channels),
+        *blocks.KERNELS.items(),
+    ]
+)
+"""Of two entries for an op, the later one counts."""

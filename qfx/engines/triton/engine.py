@@ -71,7 +71,7 @@ class Triton(Engine):
                 "The triton engine needs a GPU, and PyTorch sees none. Run on the CPU with "
                 '`engine="openvino"`, or set TRITON_INTERPRET=1 to test its kernels there.'
             )
-        if self.gpu not in range(torch.cuda.device_count()):
+        if self.gpu is None or self.gpu not in range(torch.cuda.device_count()):
             raise Error(f"`gpu` is from 0 to {torch.cuda.device_count() - 1}, not {self.gpu!r}.")
         return torch.device("cuda", self.gpu)
 
@@ -79,7 +79,7 @@ class Triton(Engine):
         gpu = Gpu.of(self.device())
         if gpu.nvidia and gpu.capability < 80:
             raise Error(
-                f"The triton engine needs an NVIDIA GPU from sm_80 on, and this is {gpu.architecture}. "
+                f"The triton engine needs sm_80 or later, and this GPU is {gpu.architecture}. "
                 'Use `engine="tensorrt"`.'
             )
         for layer in quantized_layers(graph):
@@ -130,5 +130,6 @@ class Triton(Engine):
     def _multiply_adds(self, part: GraphModule, counts: Callable[[torch.dtype], bool]) -> int:
         """Of the layers that become kernels, by the type of their inputs."""
         nodes = fused_graph(part, Gpu.of(self.device()), torch.float32).graph.nodes
-        kernels = (x for x in nodes if x.target in ops.JOBS and counts(value_of(x.args[0]).dtype))
+        layers = (x for x in nodes if x.target in (ops.PRODUCT, ops.DEPTHWISE))
+        kernels = (x for x in layers if counts(value_of(x.args[0]).dtype))
         return sum(node.meta.get("multiply_adds", 0) for node in kernels)

@@ -7,6 +7,7 @@ import torch
 
 from qfx.engines.triton.gpu import Gpu
 from qfx.ir.fused import Epilogue
+from qfx.ir.types import Runtime
 
 _CACHED = 2**24  # Weights that stay in a GPU's cache beside the activations.
 
@@ -37,6 +38,10 @@ class Tile:
     swapped: bool = False
     prefetch: bool = False
     overlaps: bool = True
+
+    @property
+    def area(self) -> int:
+        return self.rows * self.columns
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -81,7 +86,7 @@ class Form:
     sharing: int = 1
 
     @staticmethod
-    def of(options: Epilogue, **facts: object) -> "Form":
+    def of(options: Epilogue, **facts: Runtime) -> "Form":
         names = {field.name for field in dataclasses.fields(Form)}
         shared = {name: value for name, value in vars(options).items() if name in names}
         return Form(

@@ -6,6 +6,8 @@ import functools
 import torch
 from triton.backends.compiler import GPUTarget
 
+from qfx.ir.types import Handle
+
 
 @dataclasses.dataclass(frozen=True)
 class Gpu:
@@ -26,7 +28,7 @@ class Gpu:
     def of(device: torch.device) -> "Gpu":
         if device.type != "cuda":
             return Gpu("interpreter", 2, 2**20)
-        facts = torch.cuda.get_device_properties(device)
+        facts: Handle = torch.cuda.get_device_properties(device)
         if torch.version.hip:
             return Gpu(facts.gcnArchName.partition(":")[0], facts.multi_processor_count, 2**16)
         name = f"sm_{facts.major}{facts.minor}"

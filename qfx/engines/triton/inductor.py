@@ -17,8 +17,10 @@ from qfx.engines.wrappers import Program
 from qfx.ir import blocks, formats, shapes
 from qfx.ir.edit import attribute, value_of
 from qfx.ir.signature import Input
+from qfx.ir.types import Runtime
 
 _USUAL_BATCH = 32  # Inductor sizes its kernels for the example, and they must serve any batch.
+_BY_NAME = {op.Scalar: op.Tensor for op in (torch.ops.aten.add, torch.ops.aten.sub)}
 _FUNCTIONS = (*layouts.FUNCTIONS, *arithmetic.PLAIN.values())
 
 
@@ -72,6 +74,21 @@ def _examples(
     return shapes.examples(inputs, value_of(nodes[0]).device, equal)
 
 
+def _lifted(graph: Graph, sizes: int, tensors: Sequence[Node]) -> Graph:
+    """A copy that takes some sizes and then these tensors, in the ops that Inductor needs."""
+    lifted = Graph()
+    for i in range(sizes):
+        lifted.placeholder(f"size{i}")
+    copies = {node: lifted.placeholder(f"tensor{i}") for i, node in enumerate(tensors)}
+    lifted.output(lifted.graph_copy(graph, copies))
+    for node in lifted.nodes:
+        node.target, node.meta = arithmetic.PLAIN.get(node.target, node.target), {}
+        if node.target in _BY_NAME and len(node.args) == 3:  # Inductor fails on this `alpha`.
+            node.target, node.kwargs = _BY_NAME[node.target], {"alpha": node.args[2]}
+            node.args = node.args[:2]
+    return lifted
+
+
 def _compile(
     graph: GraphModule, example: Sequence[Sequence[int]], declared: Sequence[Sequence[object]]
 ) -> tuple[Program, Guards]:
@@ -83,21 +100,16 @@ def _compile(
     mode = fakes[0].fake_mode
     # The cache keeps its guards only on sizes that are arguments.
     places = {
-        size.node.expr: (i, axis)
+        str(size): (i, axis)
         for i, x in enumerate(fakes)
         for axis, size in enumerate(x.shape)
         if not isinstance(size, int)
     }
-    axes, lifted = list(places.values()), Graph()
-    for i in range(len(axes)):
-        lifted.placeholder(f"size{i}")
-    copies = {node: lifted.placeholder(f"tensor{i}") for i, node in enumerate([*nodes, *stored])}
-    lifted.output(lifted.graph_copy(graph.graph, copies))
-    for node in lifted.nodes:
-        node.target, node.meta = arithmetic.PLAIN.get(node.target, node.target), {}
+    axes = list(places.values())
+    lifted = _lifted(graph.graph, len(axes), [*nodes, *stored])
     for node in lifted.output_node().all_input_nodes:
         node.meta["example_value"] = fakes[0]  # From which Inductor takes the mode.
-    arguments = [*(fakes[i].shape[axis] for i, axis in axes), *fakes]
+    arguments: list[Runtime] = [*(fakes[i].shape[axis] for i, axis in axes), *fakes]
     arguments += [mode.from_tensor(x, static_shapes=True) for x in weights]
     with capture_lock, torch.no_grad():
         run = torch._inductor.standalone_compile(

@@ -34,6 +34,10 @@ class Job(abc.ABC):
     form: Form
     shape: list[int]
 
+    @abc.abstractmethod
+    def __init__(self, gpu: Gpu, tensors: Tensors, text: str) -> None:
+        """`text` is the op's options."""
+
     @staticmethod
     def addressable(operands: Tensors) -> Tensors:
         """The operands, or copies of those that do not lie in memory as the kernel assumes."""
@@ -44,12 +48,19 @@ class Job(abc.ABC):
     def results(self, device: torch.device) -> list[Tensor]:
         return [torch.empty(self.shape, dtype=self.form.result, device=device)]
 
-    @abc.abstractmethod
-    def programs(self, tile: Tile) -> int: ...
+    @property
+    def rows(self) -> int:
+        return math.prod(self.shape[:-1])
 
     @abc.abstractmethod
+    def tiles(self, tile: Tile) -> int: ...
+
+    def programs(self, tile: Tile) -> int:
+        return min(self.tiles(tile), tile.persistent * self.form.gpu.processors or 2**31)
+
     def largest_index(self, tile: Tile) -> int:
         """Of those that the kernel holds in 32 bits. Offsets into tensors have 64."""
+        return max(self.rows + tile.rows, self.tiles(tile))
 
     @abc.abstractmethod
     def arguments(self, tensors: Tensors, tile: Tile) -> tuple[Runtime, ...]: ...
@@ -79,7 +90,7 @@ class Product(Job):
         own, (x, weight, channels, *_) = Layer.parse(text), tensors
         groups, outputs = weight.shape[:2]
         positions, inputs = own.positions(x.shape), x.shape[-1] // groups
-        self.rows, self.groups, self.outputs = math.prod(positions), groups, outputs
+        self.groups, self.outputs = groups, outputs
         self.shape = [*positions, groups * outputs // (2 if own.gated else 1)]
         if {*own.kernel, *own.stride} == {1} and not any(own.padding):
             own = dataclasses.replace(own, kernel=(), stride=(), padding=(), dilation=())
@@ -93,12 +104,6 @@ class Product(Job):
 
     def tiles(self, tile: Tile) -> int:
         return cdiv(self.rows, tile.rows) * cdiv(self.outputs, tile.columns) * self.groups
-
-    def programs(self, tile: Tile) -> int:
-        return min(self.tiles(tile), tile.persistent * self.form.gpu.processors or 2**31)
-
-    def largest_index(self, tile: Tile) -> int:
-        return max(self.rows + tile.rows, self.tiles(tile))
 
     def arguments(self, tensors: Tensors, tile: Tile) -> tuple[Runtime, ...]:
         if not tile.described:
@@ -128,11 +133,11 @@ class Depthwise(Job):
     def _counts(self, tile: Tile) -> tuple[int, ...]:
         return *self.shape[:-2], cdiv(self.shape[-2], tile.rows)
 
-    def programs(self, tile: Tile) -> int:
+    def tiles(self, tile: Tile) -> int:
         return cdiv(math.prod(self._counts(tile)) * self.shape[-1], tile.columns)
 
     def largest_index(self, tile: Tile) -> int:
-        return self.programs(tile) * tile.columns
+        return self.tiles(tile) * tile.columns
 
     def arguments(self, tensors: Tensors, tile: Tile) -> tuple[Runtime, ...]:
         counts, own = self._counts(tile), self._own
@@ -168,11 +173,8 @@ class Attend(Job):
         )
         self._rest = float(own.scale), _numbers(own)
 
-    def programs(self, tile: Tile) -> int:
+    def tiles(self, tile: Tile) -> int:
         return self.shape[0] * self.form.groups * cdiv(self.shape[1], tile.rows)
-
-    def largest_index(self, tile: Tile) -> int:
-        return self.programs(tile)
 
     def arguments(self, tensors: Tensors, tile: Tile) -> tuple[Runtime, ...]:
         *operands, mask = tensors[:4]
@@ -194,7 +196,7 @@ class Normalize(Job):
 
     def __init__(self, gpu: Gpu, tensors: Tensors, text: str) -> None:
         own, self.shape = Norms.parse(text), list(tensors[0].shape)
-        self.rows, width = math.prod(self.shape[:-1]), self.shape[-1]
+        width = self.shape[-1]
         form = _form(gpu, tensors, own, groups=1, outputs=width, inputs=width, columns=width)
         self._others = [getattr(torch, own.other)] if own.other else []
         self.form = dataclasses.replace(form, types=(*form.types, *self._others))
@@ -204,11 +206,8 @@ class Normalize(Job):
         others = [torch.empty(self.shape, dtype=dtype, device=device) for dtype in self._others]
         return [*super().results(device), *others]
 
-    def programs(self, tile: Tile) -> int:
+    def tiles(self, tile: Tile) -> int:
         return cdiv(self.rows, tile.rows)
-
-    def largest_index(self, tile: Tile) -> int:
-        return self.rows + tile.rows
 
     def arguments(self, tensors: Tensors, tile: Tile) -> tuple[Runtime, ...]:
         return tuple(tensors), *self._rest

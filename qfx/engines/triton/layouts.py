@@ -4,7 +4,6 @@ A matrix unit wants deep sums of aligned values. The functions on tensors here s
 once, and for the input as nodes of the graph, where Inductor merges them into the Q before.
 """
 
-import dataclasses
 import math
 import operator
 from collections.abc import Sequence
@@ -32,10 +31,12 @@ from qfx.ir.fused import BIAS, SCALE, WEIGHT_ZERO, Layer
 from qfx.ir.origin import op_name
 from qfx.ir.roles import role_of
 from qfx.ir.shapes import inferred
+from qfx.ir.types import Runtime
 from qfx.passes.fuse.edits import call, constant, only_user, permuted, plain_grid
 from qfx.passes.fuse.epilogues import plain_channels
 
 _ALIGNMENT, _LEAST_DEPTH = 16, 32
+_WIDEST_WINDOW = 64  # The depthwise kernel unrolls a line of it.
 
 
 def _pad(x: Tensor, pads: Sequence[int], fill: int) -> Tensor:
@@ -51,7 +52,7 @@ def padded(x: Tensor, groups: int, more: int, fill: int) -> Tensor:
 
 
 def padded_like(x: Tensor, weight: Tensor, fill: int) -> Tensor:
-    """Either operand of a matmul, in sixteens. A size that varies always grows, to need no guard."""
+    """Either operand of a matmul, in sixteens. One that varies always grows, to need no guard."""
     depth = weight.shape[-1]
     more = -depth % _ALIGNMENT if isinstance(depth, int) else _ALIGNMENT - depth % _ALIGNMENT
     return padded(x, 1 if x is weight else weight.shape[0], more, fill)
@@ -68,7 +69,7 @@ def in_blocks(x: Tensor, block: Sequence[int], pads: Sequence[int], fill: int) -
 def in_words(x: Tensor, block: Sequence[int], pads: Sequence[int], fill: int) -> Tensor:
     """The same, with each pixel padded to four bytes. Inductor moves those faster as one word."""
     octets, filler = x.view(torch.uint8).int(), fill & 255
-    parts = [*octets.unbind(-1), filler, filler, filler][:4]
+    parts: list[Runtime] = [*octets.unbind(-1), filler, filler, filler][:4]
     words = parts[0] | parts[1] << 8 | parts[2] << 16 | (parts[3] - (parts[3] & 128) * 2) << 24
     outside = int.from_bytes(bytes([filler] * 4), signed=True)
     return in_blocks(words[..., None], block, pads, outside).contiguous().view(x.dtype)
@@ -78,7 +79,7 @@ FUNCTIONS = (padded, padded_like, in_blocks, in_words)
 
 
 def lay_out(graph: GraphModule) -> None:
-    """Put a kernel's op in the place of each fused op, and of each max pool between int8 tensors."""
+    """Put a kernel's op in the place of each fused op, and of each max pool of int8."""
     for node in list(graph.graph.nodes):
         if node.target is fused.ATTENTION:
             node.target = ops.ATTENTION
@@ -99,7 +100,7 @@ def _lay_out_layer(node: Node) -> None:
     if stored is None or options.computed:
         x = call(node, padded_like, x, weight, options.zero_point)
         weight = call(node, padded_like, weight, weight, int(vectors[WEIGHT_ZERO]))
-    elif blocks is None and len(stored) > 1 and stored.shape[1:] == (1, math.prod(options.kernel)):
+    elif _is_depthwise(stored, options):
         node.target = ops.DEPTHWISE
         weight = constant(node, "taps", stored[:, 0].float().T - vectors[WEIGHT_ZERO])
     elif blocks is None:
@@ -115,6 +116,11 @@ def _lay_out_layer(node: Node) -> None:
             vectors[BIAS] -= vectors[SCALE] * options.zero_point * sums
             channels = constant(node, "channels", vectors)
     node.args = x, weight, channels, blocks, residual, str(options)
+
+
+def _is_depthwise(weight: Tensor, options: Layer) -> bool:
+    alone = len(weight) > 1 and weight.shape[1:] == (1, math.prod(options.kernel))
+    return alone and options.kernel[-1] <= _WIDEST_WINDOW
 
 
 def _per_output(channels: Tensor, values: Tensor) -> Tensor:
@@ -138,27 +144,28 @@ def _deepened(node: Node, x: Node, values: Tensor, options: Layer) -> tuple[Node
     """With channels that can be loaded 4, 8 or 16 at a time."""
     strided = max(options.stride, default=1) > 1 and set(options.dilation) == {1}
     if strided and len(values) == 1 and values.shape[-1] < _ALIGNMENT // 2:
-        stride, ones = options.stride, (1,) * len(options.kernel)
-        rest = [-k % s for k, s in zip(options.kernel, stride, strict=True)][::-1]
-        pads = [
-            n for p, more in zip(options.padding[::-1], rest, strict=True) for n in (p, p + more)
-        ]
-        inputs, ends = values.shape[-1], [n for more in rest for n in (0, more)]
-        if inputs <= 4 and inputs * math.prod(stride) % _ALIGNMENT and value_of(x).itemsize == 1:
-            x = call(node, in_words, x, list(stride), pads, options.zero_point)
-            values = in_blocks(padded(values[0], 1, 4 - inputs, 0), stride, ends, 0)
-            values = values.unflatten(-1, (4, -1)).mT.flatten(-2)[None]
-        else:
-            x = call(node, in_blocks, x, list(stride), pads, options.zero_point)
-            values = in_blocks(values[0], stride, ends, 0)[None]
-        window = {"kernel": tuple(values.shape[2:-1]), "padding": (0,) * len(ones), "stride": ones}
-        options = dataclasses.replace(options, **window)
+        x, values = _on_blocks(node, x, values[0], options)
+        options = options.sliding(values.shape[2:-1])
     inputs = values.shape[-1]
     unit = 4 if inputs <= 4 else 8 if inputs < 8 or inputs % 8 == 0 else _ALIGNMENT
     if more := -inputs % unit:
         x = call(node, padded, x, len(values), more, options.zero_point)
         values = padded(values, 1, more, 0)
     return x, values, options
+
+
+def _on_blocks(node: Node, x: Node, values: Tensor, options: Layer) -> tuple[Node, Tensor]:
+    """A strided conv on few channels is a plain one on blocks of pixels, as large as its stride."""
+    stride, inputs = list(options.stride), values.shape[-1]
+    rest = [-k % s for k, s in zip(options.kernel, stride, strict=True)]
+    ends = [n for more in rest[::-1] for n in (0, more)]
+    pads = [more + options.padding[-1 - i // 2] for i, more in enumerate(ends)]
+    if inputs > 4 or inputs * math.prod(stride) % _ALIGNMENT == 0 or value_of(x).itemsize > 1:
+        x = call(node, in_blocks, x, stride, pads, options.zero_point)
+        return x, in_blocks(values, stride, ends, 0)[None]
+    values = in_blocks(padded(values, 1, 4 - inputs, 0), stride, ends, 0)
+    x = call(node, in_words, x, stride, pads, options.zero_point)
+    return x, values.unflatten(-1, (4, -1)).mT.flatten(-2)[None]
 
 
 def _norms(first: Node) -> None:
@@ -192,15 +199,11 @@ def _max_pool(node: Node) -> None:
         or not isinstance(example.shape[1], int)
     ):
         return
-
-    def each(name: str) -> tuple[int, ...]:
-        sizes = given[name] or given["kernel_size"]
-        return tuple(sizes) * (rank // len(sizes))
-
-    window = {name: each(name) for name in ("stride", "padding", "dilation")}
-    options = Layer(
-        kernel=each("kernel_size"), **window, zero_point=old.format.min, dtype=old.dtype
-    )
+    if max(given["kernel_size"]) > _WIDEST_WINDOW:
+        return
+    kernel = list(given["kernel_size"]) * (rank // len(given["kernel_size"]))
+    window = kernel, given["stride"] or kernel, given["padding"], given["dilation"]
+    options = Layer(zero_point=old.format.min, dtype=old.dtype).sliding(*window)
     channels = plain_channels(torch.ones((), device=example.device), example.shape[1])
     channels[BIAS] = options.zero_point
     x = permuted(node, operand(source), [0, *range(2, rank + 2), 1])

@@ -50,7 +50,7 @@ class Library:
     def __init__(self, graph: GraphModule, device: torch.device, tunes: bool) -> None:
         self._graph, self._device, self._gpu = graph, device, Gpu.of(device)
         self.tunes = tunes and not self._gpu.interpreted
-        self._ladders: dict[Form, list[Tile]] = {}
+        self._ladders: dict[Form, list[tiles.Rung]] = {}
         self._tuned: dict[tuple[Form, Tile], Tile] = {}
         self._kernels: dict[tuple[Form, Tile], CompiledKernel] = {}
         self._launches: dict[Hashable, tuple[Job, Tile, Function]] = {}
@@ -64,8 +64,9 @@ class Library:
             pending = []
             for job, tensors in jobs_of(self._graph, self._gpu):
                 if job.form not in self._ladders:
-                    ladder = self._ladders[job.form] = tiles.ladder(job)
-                    pending += [pool.submit(self._load, job, tensors, tile) for tile in ladder]
+                    self._ladders[job.form] = tiles.ladder(job)
+                    own = {rung.tile for rung in self._ladders[job.form]}
+                    pending += [pool.submit(self._load, job, tensors, tile) for tile in own]
             yield
             for future in pending:
                 future.result()

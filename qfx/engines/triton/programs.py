@@ -6,9 +6,10 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from qfx import passes
+from qfx.converters.table import shape_of
 from qfx.engines.guards import Guards
 from qfx.engines.triton import inductor, ops
 from qfx.engines.triton.gpu import Gpu
@@ -34,13 +35,15 @@ def fused_graph(part: GraphModule, gpu: Gpu, precision: torch.dtype) -> GraphMod
     for step in steps:
         step(graph)
     end = graph.graph.output_node()
-    for x in end.all_input_nodes:
-        if isinstance(value_of(x), Tensor):  # The model's results are not channels last.
-            end.replace_input_with(
-                x, inferred(add_call(end, torch.ops.aten.contiguous.default, x), x)
-            )
+    for x in filter(lambda x: torch.is_tensor(value_of(x)), end.all_input_nodes):
+        dense = add_call(end, torch.ops.aten.contiguous.default, x)  # And not channels last.
+        end.replace_input_with(x, inferred(dense, x))
     lay_out(graph)
     return graph
+
+
+def _is_empty(node: Node) -> bool:
+    return torch.is_tensor(x := value_of(node)) and 0 in shape_of(x)
 
 
 class Compiler:
@@ -66,11 +69,7 @@ class Compiler:
         return Library(self._graph, self._device, self._tune)
 
     def __call__(self, inputs: Sequence[Tensor]) -> tuple[Program, Guards]:
-        results = list(map(value_of, results_of(self._part)))
-        if all(
-            isinstance(x, Tensor) and any(n == 0 for n in x.shape if type(n) is int)
-            for x in results
-        ):
+        if all(map(_is_empty, results_of(self._part))):
             return self._part.forward, Guards.of(self._part)  # There is nothing to compute.
         if is_recording(inputs):
             raise Error(
@@ -80,7 +79,7 @@ class Compiler:
         progress.info("Compiling in %s", self._precision)
         try:
             with torch.inference_mode(False), torch.no_grad(), self._library.compiling():
-                if self._inductor:
+                if self._inductor and inputs:
                     run, guards = inductor.compiled(self._graph, inputs)
                 else:
                     run, guards = self._graph.forward, Guards.of(self._graph)

@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import has_free_symbols
 from qfx.engines import forking
 from qfx.engines.verify import Rounding, is_constant, unexplained_sqnr
 from qfx.engines.wrappers import Program, remarks_of
-from qfx.errors import EngineFailure
+from qfx.errors import EngineFailure, warn
 from qfx.ir.edit import is_random, value_of
 from qfx.ir.origin import describe
 
@@ -83,9 +83,14 @@ class Checked:
             return
         # No CUDA graph is recorded while this lock is held.
         with forking.compiling if any(x.is_cuda for x in inputs) else contextlib.nullcontext():
-            if risk := attempt.risk(inputs):
-                raise EngineFailure(risk)
-            sqnr = unexplained_sqnr(self._part, inputs, outputs, attempt.rounding)
+            try:
+                if risk := attempt.risk(inputs):
+                    raise EngineFailure(risk)
+                sqnr = unexplained_sqnr(self._part, inputs, outputs, attempt.rounding)
+            except torch.OutOfMemoryError:
+                self._checked.add(key)
+                warn(f"{self._engine}'s result is not checked, as the GPU has no room for that.")
+                return
         if sqnr is None:
             self._checked.add(key)
             self._to_check -= not key[1] or len(self._checked) > _SHAPES

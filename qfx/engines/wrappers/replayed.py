@@ -63,6 +63,7 @@ class Replayed:
                     return self._replay(recording, inputs)
                 outputs = self._program(*inputs)
                 due = self._callers.are_quiet() and shapes in self._misses
+                due = due and any(x.numel() for x in inputs)
                 # Other modules' compiles, checks and recordings hold this, and would be disturbed.
                 if due and forking.compiling.acquire(blocking=False):
                     try:
@@ -106,7 +107,9 @@ class Replayed:
 
     def _recorded(self, like: Sequence[Tensor]) -> _Recording:
         graph, other = torch.cuda.CUDAGraph(), next(iter(self._recordings.values()), None)
-        graph.capture_begin(other and other.graph.pool(), capture_error_mode="thread_local")
+        graph.capture_begin(
+            other.graph.pool() if other else None, capture_error_mode="thread_local"
+        )
         try:
             inputs = [torch.empty_like(x, memory_format=torch.contiguous_format) for x in like]
             outputs = self._program(*inputs)

@@ -1,1 +1,1 @@
-"""Passes that turn a Q/DQ graph into one of few, large ops, for an engine that has their kernels."""
+"""Passes that turn a Q/DQ graph into few, large ops, for an engine that has their kernels."""

@@ -17,9 +17,11 @@ from qfx.ir.edit import (
     literal,
     op_of,
     operand,
+    reachable,
     value_of,
 )
 from qfx.ir.grid import Grid
+from qfx.ir.mutation import may_alias
 from qfx.ir.origin import name_of
 from qfx.ir.pairs import add_parameters, typed
 from qfx.ir.roles import role_of
@@ -76,7 +78,7 @@ def drop_copies(graph: Graph) -> bool:
     found = [
         node
         for node in graph.nodes
-        if _changes_nothing(node) and not any(map(_sees_memory, node.users))
+        if _changes_nothing(node) and not any(map(_sees_memory, _aliases_read(node)))
     ]
     for node in found:
         node.replace_all_uses_with(operand(node))
@@ -96,6 +98,13 @@ def _changes_nothing(node: Node) -> bool:
 def same_shape(a: Node, b: Node) -> bool:
     """For all inputs, and not only for the example."""
     return str(value_of(a).shape) == str(value_of(b).shape)
+
+
+def _aliases_read(node: Node) -> set[Node]:
+    """Its users and, for a copy that must stay apart from its source, its views' users too."""
+    if op_of(node) is not aten.clone:
+        return set(node.users)
+    return reachable(node.users, lambda x: x.users if may_alias(x) else ())
 
 
 def _sees_memory(user: Node) -> bool:

@@ -15,7 +15,6 @@ from qfx.ir.grid import Grid
 from qfx.ir.shapes import inferred
 from qfx.ir.types import Runtime
 from qfx.passes.fuse.edits import (
-    call,
     constant,
     moves_values,
     only_user,
@@ -90,9 +89,11 @@ class _Fusion:
     def take(self, user: Node) -> bool:
         if grid := plain_grid(user):
             taken = self._quantize(grid)
-        elif not is_float(user) or not same_shape(user, self.path[-1]):
-            taken = False
-        elif value_of(user).dtype != self.options.dtype:
+        elif (
+            not is_float(user)
+            or not same_shape(user, self.path[-1])
+            or value_of(user).dtype != self.options.dtype
+        ):
             taken = False
         elif user.target in (aten.add.Tensor, aten.mul.Tensor, aten.sub.Tensor, aten.div.Tensor):
             taken = self._arithmetic(user)

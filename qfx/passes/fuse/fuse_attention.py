@@ -6,8 +6,9 @@ import torch
 from torch.fx import GraphModule, Node
 
 from qfx.ir import fused
-from qfx.ir.edit import arguments, is_pure, op_of, operand, replace, value_of
-from qfx.ir.roles import role_of
+from qfx.ir.edit import arguments, is_pure, literal, op_of, operand, replace, value_of
+from qfx.ir.roles import multiply_adds, role_of
+from qfx.ir.shapes import example_shape
 from qfx.passes.base import Pass
 from qfx.passes.fuse.edits import (
     call,
@@ -57,8 +58,8 @@ def _is_true(mask: Node) -> bool:
     if op_of(mask) in _AND:
         return all(isinstance(x, Node) and _is_true(x) for x in mask.args)
     if op_of(mask) in (aten.ones, aten.new_ones):
-        return value_of(mask).dtype == torch.bool
-    return mask.target is aten.ge.Scalar and mask.args[1] == 0 and _counts(operand(mask))
+        return bool(value_of(mask).dtype == torch.bool)
+    return mask.target is aten.ge.Scalar and literal(mask, 1) == 0 and _counts(operand(mask))
 
 
 def _counts(x: Node) -> bool:
@@ -117,6 +118,7 @@ def _fuse(node: Node) -> None:
     channels = plain_channels(torch.ones((), device=value_of(node).device), heads * size)
     rest = constant(node, "channels", channels), str(options)
     made = call(node, fused.ATTENTION, query, key, value, mask, *rest)
+    made.meta["multiply_adds"] = multiply_adds(node, example_shape)
     result = call(node, aten.unflatten.int, made, -1, [heads, size])
     # Models put the heads side by side again, as the fused op has them already.
     if (swap := only_user(node)) and order_of(swap) == _SWAP:

@@ -123,34 +123,35 @@ def _conv(
 ) -> tuple[Node, Node]:
     given, kernel = arguments(layer), weight.values.shape[2:-1]
     rank, batched = len(kernel), value_of(x).ndim == len(kernel) + 2
-
-    def each(name: str) -> tuple[int, ...]:
-        return tuple(given[name]) * (rank // len(given[name]))
-
     x = x if batched else call(layer, aten.unsqueeze.default, x, 0)
     x = permuted(layer, x, [0, *range(2, rank + 2), 1])
-    stride, padding, dilation = map(each, ("stride", "padding", "dilation"))
+    options = options.sliding(kernel, given["stride"], given["padding"], given["dilation"])
     if role_of(layer) == "conv":
-        window = {"stride": stride, "padding": padding, "dilation": dilation}
-        options = dataclasses.replace(options, kernel=tuple(kernel), **window)
         node = result = _add_layer(layer, x, weight, bias, options)
     else:
-        groups, ones = given["groups"], (1,) * rank
-        axes = zip(kernel, dilation, padding, each("output_padding"), strict=True)
-        reach = [(d * (k - 1) + 1, extra - p) for k, d, p, extra in axes]
-        taps = [-(-(k + max(more, 0)) // s) for (k, more), s in zip(reach, stride, strict=True)]
-        if bias is not None:
-            bias = bias.view(groups, 1, -1).expand(-1, math.prod(stride), -1).flatten()
-        window = {"stride": ones, "padding": tuple(t - 1 for t in taps), "dilation": ones}
-        options = dataclasses.replace(options, kernel=tuple(taps), **window)
-        node = _add_layer(layer, x, weights.by_phase(weight, stride, dilation, taps), bias, options)
-        result = _shuffled(layer, node, groups, stride)
-        for axis, (k, more) in enumerate(reach):
-            start, end = padding[axis], k + more - taps[axis] * stride[axis]
-            if start or end:
-                result = call(layer, aten.slice.Tensor, result, axis + 1, start, end or None)
+        node, result = _transposed(layer, x, weight, bias, options)
     result = permuted(layer, result, [0, rank + 1, *range(1, rank + 1)])
     return node, result if batched else call(layer, aten.select.int, result, 0, 0)
+
+
+def _transposed(
+    layer: Node, x: Node, weight: weights.Weight, bias: Tensor | None, options: Layer
+) -> tuple[Node, Node]:
+    """A plain conv makes all that any tap reaches, and the padding is cut from that."""
+    groups, extra = arguments(layer)["groups"], arguments(layer)["output_padding"]
+    stride, starts = options.stride, options.padding
+    spans = [d * (k - 1) + 1 for k, d in zip(options.kernel, options.dilation, strict=True)]
+    ends = [span + extra[axis % len(extra)] - starts[axis] for axis, span in enumerate(spans)]
+    taps = [-(-max(both) // s) for *both, s in zip(spans, ends, stride, strict=True)]
+    if bias is not None:
+        bias = bias.view(groups, 1, -1).expand(-1, math.prod(stride), -1).flatten()
+    weight = weights.by_phase(weight, stride, options.dilation, taps)
+    node = _add_layer(layer, x, weight, bias, options.sliding(taps, padding=[t - 1 for t in taps]))
+    result = _shuffled(layer, node, groups, stride)
+    for axis, start in enumerate(starts):
+        if (end := ends[axis] - taps[axis] * stride[axis]) or start:
+            result = call(layer, aten.slice.Tensor, result, axis + 1, start, end or None)
+    return node, result
 
 
 def _shuffled(before: Node, x: Node, groups: int, stride: tuple[int, ...]) -> Node:

@@ -39,12 +39,10 @@ def recode(graph: GraphModule, change: Callable[[Grid], Grid | None]) -> bool:
         if not (old and (new := change(old))) or all(map(is_lookup, node.users)):
             continue
         source, readers = operand(node), set(node.users)
-        if (stored := known_value(node)) is not None:
-            if value_of(node).dtype != torch.float32:  # Its reals are rounded.
-                stored = old.dequantize(known_value(source))
+        if (stored := known_value(source)) is not None:
             parameters = add_parameters(node, name := f"{name_of(node)}.recoded", new)
             other = add_dequantize(
-                node, name, new.quantize(stored), new, parameters, value_of(node)
+                node, name, new.quantize(old.dequantize(stored)), new, parameters, value_of(node)
             )
         elif qdq.is_quantize(source) and (own := Grid.of(source)) and own.same_as(old):
             other = rounded(node, operand(source), new)

@@ -20,10 +20,13 @@ _LEAST_BLOCK = 16
 
 @dataclasses.dataclass(frozen=True)
 class Weight:
-    """Attributes:
-    values: (groups, outputs, *kernel, inputs), in int8 or FP8, or else two unsigned nibbles a byte.
-    scale, zero_point: For each output. With `blocks`, they are 1 and 0.
-    blocks: The scale and the zero point of each `block` inputs.
+    """A layer's quantized weight.
+
+    Attributes:
+        values: (groups, outputs, *kernel, inputs), in int8 or FP8. With `blocks`, each byte has
+            two unsigned values of 4 bits.
+        scale, zero_point: For each output. With `blocks`, they are 1 and 0.
+        blocks: The scale and the zero point of each `block` inputs.
     """
 
     values: Tensor
@@ -70,7 +73,8 @@ def weight_of(layer: Node, grid: Grid) -> Weight:
             0, (groups, -1)
         )
         parts = [x.expand(len(values) * values.shape[1]) for x in (grid.scale, grid.zero_point)]
-    return Weight(values, *(x.flatten().to(values.device) for x in parts))
+    scale, zero_point = (x.flatten().to(values.device) for x in parts)
+    return Weight(values, scale, zero_point)
 
 
 def _in_blocks(packed: Tensor, grid: Grid, scale: Tensor, zero_point: Tensor) -> Weight:

@@ -56,7 +56,7 @@ def describe(name, target, gpu, seen):
     model, shape = MODELS[name]
     graph = qfx.quantize(model, torch.randn(2, *shape), target=target, effort=0)
     for job, tensors in jobs_of(fused_graph(without_signature(graph), gpu, torch.float16), gpu):
-        for tile in [] if job.form in seen else tiles.ladder(job):
+        for tile in () if job.form in seen else {rung.tile for rung in tiles.ladder(job)}:
             kernel = build(job, tensors, tile)
             code = kernel.asm.get("ptx") or kernel.asm["amdgcn"]
             yield {

@@ -83,10 +83,10 @@ def test_every_tile_that_may_be_chosen_gives_the_same_result(name, monkeypatch):
         return ladder(own)
 
     monkeypatch.setattr(tiles, "ladder", as_on_gpu)
-    for rung in range(4):
+    for rung in range(5):
 
         def choose(job, own, rung=rung):
-            used.add(tile := own[min(rung, len(own) - 1)])
+            used.add(tile := own[min(rung, len(own) - 1)].tile)
             return tile
 
         monkeypatch.setattr(tiles, "choose", choose)

@@ -1,1 +1,1 @@
-"""The kernels. Each takes its compile-time facts as `F`, a `Form`, and its sizes as `T`, a `Tile`."""
+"""The kernels. Each is compiled for a `Form` and a `Tile`, which it calls `F` and `T`."""

@@ -1,5 +1,4 @@
-"""A conv with one input and one output in each group. With no weight, it is a max pool,
-whose zero point must be the lowest value.
+"""A conv with one input and one output in each group, or with no weight a max pool.
 
 Each value stands for one channel of a run of neighbouring results, so that the inputs which their
 windows share are loaded and converted once.
@@ -26,13 +25,15 @@ def depthwise(
 ) -> None:
     """`M` runs of `T.rows` results. The last of `counts` is of runs, in a line of this `length`.
 
-    The weight is (taps, channels), in float32.
+    The weight is (taps, channels), in float32. A pool's zero point must be the lowest value.
     """
     x, w, channels, _, residual, y = tensors
     C: tl.constexpr = F.groups
     WIDTH: tl.constexpr = F.kernel[F.rank - 1]
     STRIDE: tl.constexpr = F.stride[F.rank - 1]
     DILATION: tl.constexpr = F.dilation[F.rank - 1]
+    SHARED: tl.constexpr = DILATION == 1 and STRIDE <= WIDTH
+    APART: tl.constexpr = STRIDE if SHARED else WIDTH  # In `line`, between two results' inputs.
     index = tl.program_id(0) * T.columns + tl.arange(0, T.columns)
     run, c = index // C, index % C
     corner = corner_of(tl.minimum(run, M - 1), sizes, counts, T.rows, F)
@@ -45,18 +46,17 @@ def depthwise(
         # `reach` would test the last axis for the run's first result alone.
         pixels, in_line = reach(corner[:-1] + (corner[0].to(tl.int32) * 0,), tap, sizes, F)  # noqa: RUF005
         line = ()
-        for i in tl.static_range((T.rows - 1) * STRIDE + (WIDTH - 1) * DILATION + 1):
-            inside = in_line & is_inside(corner[F.rank] + i, sizes[F.rank - 1])
+        for i in tl.static_range((T.rows - 1) * APART + WIDTH):
+            step = i if SHARED else i // WIDTH * STRIDE + i % WIDTH * DILATION
+            inside = in_line & is_inside(corner[F.rank] + step, sizes[F.rank - 1])
             outside = zero_point if F.shifted else 0.0  # Triton garbles a negative constant.
-            line += (as_float(tl.load(pixel + pixels * C + i * C, inside, outside), zero_point),)
+            line += (as_float(tl.load(pixel + (pixels + step) * C, inside, outside), zero_point),)
         for j in tl.static_range(WIDTH):
             weight = None if w is None else tl.load(w + (tap + j) * C + c)
             updated = ()
             for i in tl.static_range(T.rows):
-                value = line[i * STRIDE + j * DILATION]
-                updated += (
-                    tl.maximum(totals[i], value) if w is None else totals[i] + value * weight,
-                )
+                old, value = totals[i], line[i * APART + j]
+                updated += (tl.maximum(old, value) if w is None else old + value * weight,)
             totals = updated
     along = run % counts[F.rank - 1] * T.rows
     first = ((run // counts[F.rank - 1]).to(tl.int64) * length + along) * C + c

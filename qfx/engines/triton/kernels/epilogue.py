@@ -112,11 +112,7 @@ def _convert(v: tl.tensor, dtype: tl.constexpr, F: tl.constexpr) -> tl.tensor:
 @triton.jit
 def channel_row(channels: tl.tensor, row: tl.constexpr, n: tl.tensor, F: tl.constexpr) -> tl.tensor:
     """One row of `channels`, at the channels `n`. A single column serves them all."""
-    if F.columns == 1:
-        values = tl.load(channels + row)
-    else:
-        values = tl.load(channels + row * F.columns + n)
-    return values
+    return tl.load(channels + row * F.columns + (0 if F.columns == 1 else n))
 
 
 @triton.jit
