@@ -185,7 +185,7 @@ def test_nan_that_the_model_makes_is_named_with_its_place():
         ({"exclude": ["fcc"]}, "'fcc' matches nothing.*Did you mean 'fc'"),
         ({"exclude": [nn.LSTM]}, "matches nothing"),
         ({"exclude": ["*"]}, "Nothing in this model can be quantized"),
-        ({"target": "gpu"}, "no target 'gpu'.*'migraphx'"),
+        ({"target": "tpu"}, "no target 'tpu'.*'migraphx'"),
         ({"effort": 3}, "0, 1 or 2"),
         ({"dynamic_shapes": {"y": [2]}}, "names 'y'"),
     ],

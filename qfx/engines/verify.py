@@ -24,7 +24,7 @@ from qfx.ir.run import run
 from qfx.ir.types import Function, Runtime
 
 _FLOAT_ERROR = 2.0**-15  # Relative, of a long sum in another order.
-_TF32 = 2.0**-10  # What PyTorch's own convs round to on a GPU.
+_TF32 = 2.0**-10  # What PyTorch's own convs round their operands to on a GPU.
 _APPROXIMATION = 2.0**-21  # Absolute, of an engine's exp, tanh or erf.
 _AT_ONCE = 2**24
 _MARGIN = 1.1
@@ -158,13 +158,13 @@ class _Dithered:
             moved = args[at] * (1 + self._noise(args[at]) / 256)
             moved[fused.WEIGHT_ZERO] = args[at][fused.WEIGHT_ZERO]
             return compute(*args[:at], moved, *args[at + 1 :])
+        if self.together and is_product(node) and is_float(x := node.args[0]) and args[0].is_cuda:
+            args = [(args[0] * (1 + self._noise(args[0]) * _TF32)).to(value_of(x).dtype), *args[1:]]
         value = compute(*args)
         computed = node.op == "call_function" and not qdq.is_qdq(node)
         if self.together and computed and is_float(node):
-            least = _TF32 if value.is_cuda and is_product(node) else _FLOAT_ERROR
-            relative = max(
-                torch.finfo(value.dtype).eps, torch.finfo(self.rounding.dtype).eps, least
-            )
+            types = value.dtype, self.rounding.dtype
+            relative = max(_FLOAT_ERROR, *(torch.finfo(dtype).eps for dtype in types))
             absolute = _APPROXIMATION * (role_of(node) in (None, "activation", "gate"))
             moved = value + self._noise(value) * (value.abs() * relative + absolute)
             return moved.to(value.dtype).where(value.abs() < 1e30, value)

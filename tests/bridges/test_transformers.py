@@ -200,7 +200,7 @@ def test_an_encoder_is_compiled_and_checked_in_its_first_call_alone(monkeypatch)
     fast = qfx.lower(graph_of("roberta"))
     fast(**tokens(length=12))
     monkeypatch.setattr(OpenVINO, "load", None)
-    monkeypatch.setattr("qfx.engines.part.unexplained_sqnr", None)
+    monkeypatch.setattr("qfx.engines.wrappers.checked.unexplained_sqnr", None)
     for batch in (tokens(1 + length % 3, length) for length in range(1, 20)):
         assert_close(fast(**batch)[0], model_of("roberta")(**batch)[0])
 

@@ -138,7 +138,7 @@ def test_an_exported_onnx_file_runs_on_a_chosen_provider(run, arrays):
         (f"quantize {MODEL} missing -o m.qfx", "no file or folder"),
         (f"quantize {MODEL} x.npy -o missing/m.qfx", "no folder"),
         (f"quantize {MODEL} x.npy -o m.bin", ".onnx"),
-        (f"quantize {MODEL} x.npy -o m.qfx --target gpu", "no target"),
+        (f"quantize {MODEL} x.npy -o m.qfx --target tpu", "no target"),
         (f"quantize {MODEL} objects.npy -o m.qfx", "numeric arrays"),
         (f"evaluate {MODEL} x.npy", "Labels for arrays"),
         ("inspect x.npy", "--weights"),

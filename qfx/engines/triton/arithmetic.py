@@ -22,6 +22,13 @@ def dequantize(
     return ((x.float() - zero_point) * scale).to(out_dtype or torch.float32)
 
 
+def choose(x: Tensor, low: int, high: int, eps: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """PyTorch's own makes `eps` a tensor on the CPU."""
+    least, most = x.amin().clamp(max=0).float(), x.amax().clamp(min=0).float()
+    scale = ((most - least) / (high - low)).clamp(min=eps)
+    return scale, (low - (least / scale).round()).clamp(low, high)
+
+
 def quantize_channels(
     x: Tensor, scale: Tensor, zero_point: Tensor, axis: int, *rest: Runtime
 ) -> Tensor:
@@ -46,6 +53,7 @@ PLAIN = dict[object, Function](
     [
         *((op, quantize) for op in qdq.QUANTIZE),
         *((op, dequantize) for op in qdq.DEQUANTIZE),
+        (qdq.CHOOSE, choose),
         (qdq.Q_PER_CHANNEL, quantize_channels),
         (qdq.DQ_PER_CHANNEL, dequantize_channels),
         *blocks.KERNELS.items(),

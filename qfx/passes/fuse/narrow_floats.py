@@ -1,6 +1,7 @@
 """Float work in 16 bits, where it reads or writes much."""
 
 import dataclasses
+import math
 import operator
 
 import torch
@@ -53,7 +54,7 @@ class NarrowFloats(Pass):
         sources = (x for node in heavy for x in node.all_input_nodes)
         early, narrow = reachable(sources, lambda x: x.all_input_nodes), dict[Node, Node]()
         for node in heavy:
-            before = value_of(node).dtype
+            before, mask = value_of(node).dtype, arguments(node).get("attn_mask")
             for name in _operands(node):
                 x = arguments(node)[name]
                 if x and value_of(x).dtype == torch.float32:
@@ -63,9 +64,11 @@ class NarrowFloats(Pass):
                 options = dataclasses.replace(fused.epilogue_of(node), dtype=self.dtype)
                 node.update_arg(len(node.args) - 1, str(options))
             if value_of(inferred(node, node)).dtype != before:
-                wide = call(node.next, _CAST, node, dtype=before)
-                node.replace_all_uses_with(wide, lambda user, wide=wide: user is not wide)
-                narrow[wide] = node
+                users, after = list(node.users), node.next
+                result = _zeros_if_blind(node, mask, after) if mask else node
+                narrow[wide := call(after, _CAST, result, dtype=before)] = result
+                for user in users:
+                    user.replace_input_with(node, wide)
         return bool(heavy)
 
     def _of(self, x: Node, narrow: dict[Node, Node], user: Node) -> Node:
@@ -87,6 +90,13 @@ class NarrowFloats(Pass):
         finite = call(user, aten.clamp.default, mask, torch.finfo(self.dtype).min)
         kept = call(user, aten.where.self, call(user, aten.isinf.default, mask), mask, finite)
         return call(user, _CAST, kept, dtype=self.dtype)
+
+
+def _zeros_if_blind(attention: Node, mask: Node, before: Node) -> Node:
+    """A query that sees no key gives zeros in float32, but their mean in cuDNN's 16-bit kernel."""
+    seen = call(before, aten.ne.Scalar, mask, -math.inf) if is_float(mask) else mask
+    blind = call(before, aten.logical_not.default, call(before, aten.any.dim, seen, -1, True))
+    return call(before, aten.masked_fill.Scalar, attention, blind, 0)
 
 
 def _is_heavy(node: Node) -> bool:

@@ -83,6 +83,8 @@ def _first_qs(graph: GraphModule) -> list[Node]:
         elif qdq.is_quantize(node):
             found += [node] * bool(holds[node] - seen[node])
             holds[node], seen[node] = set(), seen[node] | holds[node]
+        elif torch.is_tensor(value_of(node)) and not is_float(node):
+            holds[node] = set()
         elif holds[node] - seen[node] and _picks(node):  # Its Q sees only a part of the input.
             holds[node] = {node}
     return found

@@ -16,7 +16,7 @@ import qfx
 from qfx import passes as P
 from qfx.engines.triton import jobs, ops
 from qfx.engines.triton.gpu import Gpu
-from tests.bridges.quantizers import x86
+from tests.bridges.quantizers import xnnpack
 from tests.engines.triton.engines import ON_GPU, assert_as_exact, kernels_of
 from tests.engines.triton.layers import LAYERS
 from tests.models import Function, images, residual, sqnr
@@ -91,10 +91,24 @@ def test_a_cnn_passes_only_8_bits_between_its_kernels():
 
 def test_a_graph_of_torchaos_with_zero_points_runs_on_kernels():
     model, batches = residual(), images()
-    graph = qfx.quantize(model, batches, target=x86())
+    graph = qfx.quantize(model, batches, target=xnnpack())
     fast = qfx.lower(graph, engine="triton", inductor=False, strict=True)
     assert_as_exact(fast, graph, model, torch.cat(images(4)))
     assert qfx.inspect(fast).executed_int8_share == 1
+
+
+@pytest.mark.parametrize("hidden", [False, -torch.inf])
+def test_a_query_that_sees_no_key_gives_zeros_in_16_bits_too(hidden):
+    def block(x, first, last):
+        heads, seen = first(x)[:, None], x[:, None, :, :1] + x[:, None, None, :, 0] > -3
+        mask = torch.where(seen, 0, hidden) if hidden else seen
+        return last(nn.functional.scaled_dot_product_attention(heads, heads, heads, mask))
+
+    model, x = Function(block, nn.Linear(32, 32), nn.Linear(32, 8)), torch.randn(4, 9, 32)
+    graph = qfx.quantize(model, x, target="gpu-w8")
+    fast = qfx.lower(graph, precision="float16", verify=False, inductor=False)
+    x[1, 2, 0] = -9
+    assert sqnr(graph(x)[1, 0, 2], fast(x)[1, 0, 2]) > 50 and sqnr(graph(x), fast(x)) > 50
 
 
 def test_a_graph_that_is_fused_already_lowers_too():
