@@ -34,6 +34,7 @@ _CPU = Target(
     embedding=_ROWS,
     followers=_roles("add mul cat max_pool avg_pool reshape"),
     fused=_roles("relu clamp activation gate"),
+    attention="scores",
 )
 
 _POWER_OF_TWO = Spec(symmetric=True, observer="power_of_two")
@@ -108,6 +109,7 @@ PRESETS = {
             name="cpu-avx2",
             weight=dataclasses.replace(_PER_CHANNEL, observer="paired"),
             operand=dataclasses.replace(_SYMMETRIC, bounds=(-64, 64)),
+            attention="open",
         ),
         Target(
             name="cpu-dynamic",
@@ -146,7 +148,7 @@ PRESETS = {
         _weights_only("cpu-w4", "openvino", _BLOCKS),
         _weights_only("migraphx-w4", "migraphx", _BLOCKS),
         _weights_only("tensorrt-w4", "tensorrt", _SYMMETRIC_BLOCKS),  # It has no zero points.
-        _float8("migraphx-fp8", _MIGRAPHX, torch.float8_e4m3fnuz),  # What MI300 computes in.
+        _float8("migraphx-fp8", _MIGRAPHX, torch.float8_e4m3fn),
         _float8("tensorrt-fp8", _TENSORRT, torch.float8_e4m3fn),
         Target(
             name="qnnpack",

@@ -219,7 +219,7 @@ def test_an_attention_mask_is_never_quantized(how, fill, target):
     # The GPU engines have one float kernel for all of attention.
     products = {"scaled_dot_product_attention", "matmul"}
     in_float = {layer.op for layer in qfx.inspect(graph).in_float}
-    assert in_float <= products and bool(in_float) == (target != "cpu")
+    assert in_float <= products and bool(in_float) == (qfx.get_target(target).attention != "open")
 
 
 @pytest.mark.parametrize("effort", [0, 1, 2])

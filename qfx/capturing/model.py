@@ -1,12 +1,14 @@
 """Capturing a model, for any batch size if its code allows. The model is left as it was."""
 
+import collections
 import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import nn
 from torch.export import Dim
+from torch.fx import GraphModule
 
 from qfx.capturing import autocast, tracing
 from qfx.capturing.dynamic_axes import Axes, is_program
@@ -17,9 +19,12 @@ from qfx.capturing.flat import Flat, Invoke
 from qfx.data.calls import Call
 from qfx.errors import Error, warn
 from qfx.ir import conditions
+from qfx.ir.conditions import Condition
+from qfx.ir.edit import value_of
 from qfx.ir.module import Module, uncompiled
 from qfx.ir.tree import tensors_in
 
+_Place = tuple[int, int]
 Capture = Callable[[nn.Module, Call, Axes], Module]
 """`capture`, or a bridge's own."""
 
@@ -47,7 +52,11 @@ def capture(
     batch = batch and not is_program(model)  # A program has said which of its axes vary.
     try:
         with lock, autocast.only({}):
-            return _with_dynamic_batch(Flat(uncompiled(model), call, invoke), axes or {}, batch)
+            flat = Flat(uncompiled(model), call, invoke)
+            graph = _with_dynamic_batch(flat, axes or {}, batch)
+            # A graph has no branches left, and a bridge's own call knows which sizes to try.
+            tries = axes and invoke is tracing.call and not isinstance(flat.model, GraphModule)
+            return _with_sizes_of_one(graph, flat, batch) if tries else graph
     except Error as error:
         # The message has the line that matters, and the frames of export would only bury it.
         raise error.with_traceback(None) from None
@@ -76,19 +85,57 @@ def _with_dynamic_batch(flat: Flat, axes: Axes, batch: bool) -> Module:
 
 def _with_batch_of_one(graph: Module, flat: Flat, batched: list[int]) -> Module:
     """Export assumes a batch of 2 or more without recording it, so try a batch of 1."""
-    signature = graph.signature
     one = [x[:1] if i in batched else x for i, x in enumerate(flat.example())]
-    example_is_one = all(flat.example()[i].shape[0] == 1 for i in batched)
-    holds = conditions.hold(signature.conditions, [x.shape for x in one])
+    holds = conditions.hold(graph.signature.conditions, [x.shape for x in one])
     if not (holds and agree(graph, flat, one)):
-        if example_is_one:
+        if all(flat.example()[i].shape[0] == 1 for i in batched):
             raise Error("the model treats a batch of 1 unlike larger ones")
-        larger = ("GreaterThan", ("size", batched[0], 0), 2)
-        graph.change_signature(conditions=(*signature.conditions, larger))
+        _require(graph, ("GreaterThan", ("size", batched[0], 0), 2))
     for condition in graph.signature.conditions:
-        if len(conditions.sizes_in(condition)) == 1:  # That inputs must match is no surprise.
-            warn(f"The model's code makes its graph hold only where {signature.show(condition)}.")
+        _warn_of(graph, condition)
     return graph
+
+
+def _with_sizes_of_one(graph: Module, flat: Flat, batch: bool) -> Module:
+    """It assumes the same of every other size. So try 1 for each, and then for all that allow it.
+
+    State is also tried empty, as it starts.
+    """
+    places = collections.defaultdict[str, list[_Place]](list)
+    inputs, state = graph.graph.find_nodes(op="placeholder"), dict(graph.signature.state)
+    for i, (x, node) in enumerate(zip(graph.signature.inputs, inputs, strict=True)):
+        for axis in x.dynamic:
+            places[str(value_of(node).shape[axis])].append((i, axis))
+
+    def differs(cut: Iterable[_Place], size: int) -> bool:
+        tensors = list(flat.example())
+        for i, axis in cut:
+            tensors[i] = tensors[i].narrow(axis, 0, min(size, tensors[i].shape[axis]))
+        holds = conditions.hold(graph.signature.conditions, [x.shape for x in tensors])
+        return holds and not agree(graph, flat, tensors)
+
+    allowed, known = list[list[_Place]](), len(graph.signature.conditions)
+    for own in places.values():
+        if not (batch and own[0][1] == 0) and differs(own, 1):
+            _require(graph, ("GreaterThan", ("size", *own[0]), 2))
+            continue
+        allowed.append(own)
+        if own[0][1] and own[0][0] in state and differs(own, 0):
+            _require(graph, ("GreaterThan", ("size", *own[0]), 1))
+    if len(allowed) > 1 and differs((at for own in allowed for at in own), 1):
+        _require(graph, ("Or", *(("GreaterThan", ("size", *own[0]), 2) for own in allowed)))
+    for condition in graph.signature.conditions[known:]:
+        _warn_of(graph, condition)
+    return graph
+
+
+def _require(graph: Module, condition: Condition) -> None:
+    graph.change_signature(conditions=(*graph.signature.conditions, condition))
+
+
+def _warn_of(graph: Module, condition: Condition) -> None:
+    if len(conditions.sizes_in(condition)) == 1:  # That inputs must match is no surprise.
+        warn(f"The model's code makes its graph hold only where {graph.signature.show(condition)}.")
 
 
 def agree(graph: Module, flat: Flat, tensors: list[torch.Tensor]) -> bool:
@@ -104,10 +151,19 @@ def agree(graph: Module, flat: Flat, tensors: list[torch.Tensor]) -> bool:
             actual = tensors_in(graph(**flat.build([x.clone() for x in tensors])))
     except Exception:
         return False
-    return len(expected) == len(actual) and all(map(close, expected, actual))
+    least = 1e-2 if graph.signature.own_dtypes else 0
+    pairs = zip(expected, actual, strict=False)
+    same = all(close(a, b, max(least, tolerance_for(a))) for a, b in pairs)
+    return same and len(expected) == len(actual)
 
 
-def close(a: torch.Tensor, b: torch.Tensor, tolerance: float = 1e-2) -> bool:
+def tolerance_for(x: torch.Tensor) -> float:
+    """What another order of the same sums may change."""
+    rounding = 4 * torch.finfo(x.dtype).eps if x.is_floating_point() else 0
+    return max(1e-3 if x.is_cuda else 1e-4, rounding)
+
+
+def close(a: torch.Tensor, b: torch.Tensor, tolerance: float) -> bool:
     if a.shape != b.shape:
         return False
     a, b = (x.double().nan_to_num(0, 0, 0) for x in (a, b))

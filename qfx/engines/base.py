@@ -1,5 +1,7 @@
 """What an engine is, and what an exporter is."""
 
+import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import ClassVar, Protocol
@@ -9,6 +11,7 @@ from torch.fx import GraphModule, Node
 
 from qfx.converters import Builder
 from qfx.converters.table import dry_run
+from qfx.engines import precisions
 from qfx.engines.wrappers import Program
 from qfx.engines.wrappers.bound import Bound, Runner
 from qfx.engines.wrappers.checked import Attempt, Checked
@@ -48,6 +51,10 @@ class Engine:
             shapes serves the rest. None if the engine has no dynamic shapes.
         takes_empty: Whether a program with dynamic shapes takes a cache that is still empty.
         keeps_state: Whether it has `compile_stateful`.
+        inexact_integers: The types of which it rounds or cuts values past 2²⁴.
+        has_safeguards: Whether its programs themselves keep NaN, and refuse bad indices.
+        narrows_everything: Whether a `precision` holds for all float ops, and not only products.
+        precision: The name of the type of its float work, if the user has chosen one.
         verify: Whether each program's first result is compared with the graph's.
         tune: Whether each program's first call times its `forms`, and then its `rivals`.
     """
@@ -56,6 +63,10 @@ class Engine:
     static_shapes: ClassVar[int | None] = None
     takes_empty: ClassVar[bool] = False
     keeps_state: ClassVar[bool] = False
+    inexact_integers: ClassVar[tuple[torch.dtype, ...]] = ()
+    has_safeguards: ClassVar[bool] = False
+    narrows_everything: ClassVar[bool] = True
+    precision: str | None = None
     verify: bool = False
     tune: bool = False
     rivals: Sequence["Engine"] = ()
@@ -70,8 +81,25 @@ class Engine:
 
     def program(self, part: GraphModule) -> Program:
         """What runs a graph of flat tensors. It compiles when it is first called."""
-        program = Bound(part, self.builder(), self.compile, self.device())
-        return Checked(part, self.name, [Attempt(program)]) if self.verify else program
+        make = functools.partial(self._in, part)
+        if not self.verify:
+            return make(None)
+        if self.precision:
+            rounding = precisions.as_chosen(self.precision)
+            return Checked(part, self.name, [Attempt(make(None), rounding)])
+        found = precisions.attempts(part, self.narrower(part), make, self.narrows_everything)
+        return Checked(part, self.name, found)
+
+    def narrower(self, part: GraphModule) -> Sequence[str]:
+        """The precisions that are faster than float32, to be tried in turn if none was chosen."""
+        return ()
+
+    def _in(self, part: GraphModule, precision: str | None) -> Program:
+        own = dataclasses.replace(self, precision=precision) if precision else self  # type: ignore[type-var]
+        return own._unchecked(part)
+
+    def _unchecked(self, part: GraphModule) -> Program:
+        return Bound(part, self.builder(), self.compile, self.device())
 
     def builder(self) -> Builder:
         """A new, empty builder."""

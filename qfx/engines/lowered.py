@@ -6,6 +6,7 @@ A graph goes one way. For one input shape or for all (`plans.py`), it is special
 """
 
 import copy
+import functools
 import os
 from collections.abc import Sequence
 from typing import NoReturn
@@ -19,6 +20,7 @@ from qfx.engines.base import Engine
 from qfx.engines.part import Shapes
 from qfx.engines.plan import Plan
 from qfx.engines.plans import Plans
+from qfx.engines.safeguards import LargeIntegers
 from qfx.engines.stateful import StatefulPlan, state_argument
 from qfx.errors import Error, warn
 from qfx.ir import qdq
@@ -66,13 +68,14 @@ class Lowered(nn.Module):
         dynamic_scales = graph.graph.find_nodes(op="call_function", target=qdq.CHOOSE)
         if not (interface and interface.padding) or dynamic_scales:
             return None
+        make = functools.partial(padding.Padder, graph, padding.proved(graph, interface.padding))
         if self.engine.static_shapes is None or not self._plans.dynamic():
-            return padding.Padder(graph, interface.padding, padding.bucket)
+            return make(padding.bucket)
         if not self.engine.takes_empty:
-            return padding.Padder(graph, interface.padding, padding.not_empty)
+            return make(padding.not_empty)
         if self.signature.state or not self.engine.pays_to_pad():
             return None
-        return padding.Padder(graph, interface.padding, padding.near, self._plans.is_quicker_padded)
+        return make(padding.near, self._plans.is_quicker_padded)
 
     @torch.compiler.disable
     def forward(self, *args: object, **kwargs: object) -> Anything:
@@ -99,7 +102,16 @@ class Lowered(nn.Module):
             )
 
     def _run(self, inputs: list[torch.Tensor]) -> Sequence[Runtime]:
-        plan = self._plans.for_call(inputs)
+        try:
+            return self._run_on(self._plans, inputs)
+        except LargeIntegers:
+            plans = Plans(self.graph, self.engine, self._reports.add, exact=True)
+        outputs = self._run_on(plans, inputs)
+        self._plans, self.plan = plans, plans.for_shapes(tuple(x.shape for x in inputs))
+        return outputs
+
+    def _run_on(self, plans: Plans, inputs: list[torch.Tensor]) -> Sequence[Runtime]:
+        plan = plans.for_call(inputs)
         for x in inputs:
             if x.device != self._device:
                 outputs = plan.run(*(y.to(self._device) for y in inputs))
@@ -111,14 +123,14 @@ class Lowered(nn.Module):
             if part.failure is not None:
                 self._reports.add({plan.ops_of(part)[-1]: part.failure})
                 plan.drop(part, part.failure)
-                self._plans.give_up(plan)
+                plans.give_up(plan)
         return outputs
 
     def _stateful_plan(self) -> StatefulPlan | None:
         if not (self.engine.keeps_state and state_argument(self.signature)):
             return None
         dynamic = self._plans.dynamic()
-        plan = dynamic and StatefulPlan(dynamic[0].graph, self.engine)
+        plan = dynamic and StatefulPlan(dynamic[0], self.engine)
         if self.signature.supplies_state and not (plan and plan.fits()):
             warn(
                 f"{self.engine.name} cannot run all of this graph with its cache, and for any "
@@ -151,6 +163,17 @@ class Lowered(nn.Module):
                 return signature.interface.attribute(self, name)
             raise
 
+    def __setattr__(self, name: str, value: Anything) -> None:
+        interface = getattr(vars(self).get("signature"), "interface", None)
+        if not (interface and interface.assign(name, value)):
+            super().__setattr__(name, value)
+
+    def _load_from_state_dict(self, *args: object) -> NoReturn:
+        raise Error(
+            "A lowered module cannot load weights, as its programs hold them. Load them into the "
+            "graph, and lower that again."
+        )
+
     def like(self, graph: Module) -> "Lowered":
         """Another graph on the same engine, with the same options."""
         return Lowered(graph, self.engine, self._strict, self._check_nan)
@@ -163,8 +186,8 @@ class Lowered(nn.Module):
         for declared, x in zip(self.signature.inputs, inputs, strict=False):
             if x.is_floating_point() and x.isnan().any():
                 raise Error(
-                    f"The input {declared.name} holds NaN, which quantization would turn into an "
-                    "ordinary number. Fix the data, or fill it in with `torch.nan_to_num`."
+                    f"The input {declared.name} holds NaN. Fix the data, or fill it in with "
+                    "`torch.nan_to_num`."
                 )
 
     def static_plan(self, shapes: Shapes) -> Plan:

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from qfx.capturing.eval_mode import evaluating
-from qfx.capturing.model import close
+from qfx.capturing.model import close, tolerance_for
 from qfx.converters.table import shape_of
 from qfx.ir import conditions
 from qfx.ir.edit import results_of, value_of
 from qfx.ir.interface import Padding
+from qfx.ir.mixing import reader_of_padding
 from qfx.ir.module import Module
 from qfx.ir.run import run
 from qfx.ir.types import Runtime
@@ -87,8 +88,20 @@ class Padder:
         return max(min(rounded, self._limits[size] or rounded) - length, 0)
 
 
-def is_harmless(graph: Module, example: list[Tensor], padding: Padding) -> bool:
-    """Whether the padding leaves the results for the example's first row, cut short, unchanged."""
+def proved(graph: Module, padding: Sequence[Padding]) -> list[Padding]:
+    """Of those that passed `is_hidden`, the ones that no op but attention could see."""
+    nodes = zip(graph.signature.inputs, graph.graph.find_nodes(op="placeholder"), strict=True)
+    shapes = {x.name: shape_of(value_of(node)) for x, node in nodes}
+    return [
+        one
+        for one in padding
+        if one.input in shapes and isinstance(size := shapes[one.input][one.axis], sympy.Symbol)
+        if not reader_of_padding(graph, size, one.before)
+    ]
+
+
+def is_hidden(graph: Module, example: list[Tensor], padding: Padding) -> bool:
+    """Whether the padding leaves the results unchanged, for a short row with nothing masked."""
     names = [x.name for x in graph.signature.inputs]
     if padding.input not in names:
         return False
@@ -99,6 +112,10 @@ def is_harmless(graph: Module, example: list[Tensor], padding: Padding) -> bool:
         for d, x in zip(graph.signature.inputs, example, strict=True)
         for axes in [range(x.ndim)]
     ]
+    inputs = [
+        torch.ones_like(x) if name.endswith("mask") else x
+        for name, x in zip(names, inputs, strict=True)
+    ]
     if not conditions.hold(graph.signature.conditions, [x.shape for x in inputs]):
         return False
     try:
@@ -108,8 +125,4 @@ def is_harmless(graph: Module, example: list[Tensor], padding: Padding) -> bool:
     except (RuntimeError, IndexError):
         return False
     pairs = [(a, b) for a, b in zip(expected, actual, strict=True) if isinstance(a, Tensor)]
-    return all(close(a, b, max(1e-4, 4 * _epsilon(a))) for a, b in pairs)
-
-
-def _epsilon(x: Tensor) -> float:
-    return torch.finfo(x.dtype).eps if x.is_floating_point() else 0
+    return all(close(a, b, tolerance_for(a)) for a, b in pairs)

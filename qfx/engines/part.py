@@ -4,17 +4,15 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 
 from qfx.engines import forking
 from qfx.engines.base import Engine
 from qfx.engines.crowd import Crowd
 from qfx.engines.tuning import tuned
 from qfx.engines.wrappers.bound import Bound, Runner
-from qfx.engines.wrappers.checked import Checked
-from qfx.errors import EngineFailure, Error
-from qfx.ir.edit import value_of
-from qfx.ir.origin import describe
+from qfx.errors import EngineFailure
+from qfx.ir.types import Handle
 
 Shapes = tuple[Sequence[int], ...]
 
@@ -33,8 +31,6 @@ class Part(nn.Module):
         self.graph, self.crowd, self._to_tune = graph, Crowd(), engine.tune
         self._untuned: Engine | None = None
         self._use(engine)
-        inputs = graph.graph.find_nodes(op="placeholder")
-        self._tables = [(i, table) for i, node in enumerate(inputs) for table in lookups(node)]
 
     def _use(self, engine: Engine) -> None:
         self.engine, self.program = engine, engine.program(self.graph)
@@ -44,13 +40,12 @@ class Part(nn.Module):
 
     def runner(self) -> Runner:
         """What an engine with a builder has compiled."""
-        bound = self.program.current if isinstance(self.program, Checked) else self.program
-        assert isinstance(bound, Bound)
-        return bound.runner()
+        program: Handle = self.program
+        while not isinstance(program, Bound):
+            program = program.current
+        return program.runner()
 
     def forward(self, *given: Tensor) -> Sequence[Tensor]:
-        for i, lookup in self._tables:
-            check_indices(given[i], lookup)
         if self.failure is not None:
             return self._in_pytorch(given)
         if self._to_tune:
@@ -90,25 +85,3 @@ class Part(nn.Module):
     @torch.no_grad()
     def _in_pytorch(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         return list(self.graph(*inputs))
-
-
-def lookups(node: Node) -> list[Node]:
-    """The embeddings that take a node's values as indices."""
-    aten, found = torch.ops.aten, []
-    for user in node.users:
-        if user.target is aten.embedding.default and user.args[1] is node:
-            found.append(user)
-        elif user.target is aten.reshape.default and not value_of(user).is_floating_point():
-            found += lookups(user)
-    return found
-
-
-def check_indices(indices: Tensor, lookup: Node) -> None:
-    """Engines answer an index that is out of range with zeros. On a GPU, checking would stall."""
-    if indices.is_cpu:
-        rows, (low, high) = value_of(lookup.args[0]).shape[0], map(int, indices.aminmax())
-        if low < 0 or high >= rows:
-            raise Error(
-                f"{describe(lookup)} has {rows} rows, but got indices from {low} to {high}. "
-                "Check that the tokenizer is the model's own."
-            )

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 
 import torch
 from torch.fx import Node
@@ -10,6 +11,7 @@ from torch.fx.node import map_arg
 from qfx.converters.partition import partition
 from qfx.engines.base import Engine
 from qfx.engines.part import Part, Shapes
+from qfx.engines.safeguards import Safeguards
 from qfx.ir import qdq
 from qfx.ir.edit import is_pure, value_of
 from qfx.ir.module import Module
@@ -41,9 +43,13 @@ class Plan:
         in_pytorch: Why each node that the engine does not run is left out.
     """
 
-    def __init__(self, graph: Module, engine: Engine) -> None:
-        outer, parts, self.in_pytorch = partition(graph, *engine.unsupported(graph))
-        self.graph, self.run = graph, outer.forward
+    def __init__(self, graph: Module, engine: Engine, exact: bool = False) -> None:
+        """With `exact`, integers that may be too large for the engine stay in PyTorch."""
+        self.safeguards = Safeguards(graph, engine, exact)
+        reasons, constants = engine.unsupported(graph)
+        risks = {x: why for x, why in self.safeguards.in_pytorch.items() if x not in constants}
+        outer, parts, self.in_pytorch = partition(graph, risks | reasons, constants)
+        self.graph, self.run = graph, functools.partial(self.safeguards, outer.forward)
         self.parts = [Part(part, engine) for part in parts.values()]
         for name, part in zip(parts, self.parts, strict=True):
             outer.add_module(name, part)

@@ -16,6 +16,7 @@ from qfx.engines.cache import Recent
 from qfx.engines.guards import Guards
 from qfx.engines.part import Shapes
 from qfx.engines.plan import Plan, specialize
+from qfx.engines.wrappers.checked import is_recording
 from qfx.ir import conditions
 from qfx.ir.module import Module
 
@@ -36,10 +37,14 @@ class Plans:
     """
 
     def __init__(
-        self, graph: Module, engine: Engine, report: Callable[[dict[Node, str]], None]
+        self,
+        graph: Module,
+        engine: Engine,
+        report: Callable[[dict[Node, str]], None],
+        exact: bool = False,
     ) -> None:
-        self._graph, self._engine, self._report = graph, engine, report
-        self._plans = Recent[Plan](_KEPT_PLANS)
+        self._graph, self._engine, self._report, self._exact = graph, engine, report, exact
+        self._plans, self._on_gpu = Recent[Plan](_KEPT_PLANS), engine.device().type != "cpu"
         self._dynamic: tuple[Plan, Guards] | None = None
         axes = {axis for x in graph.signature.inputs for axis in x.dynamic}
         self._dynamic_tried = not axes or engine.static_shapes is None
@@ -125,7 +130,8 @@ class Plans:
 
     def _new(self, shapes: Shapes | None) -> Plan:
         with torch._C._DisableAutocast():
-            return Plan(specialize(self._graph, shapes, self._engine.device()), self._engine)
+            graph = specialize(self._graph, shapes, self._engine.device())
+            return Plan(graph, self._engine, self._exact)
 
     def _check_early(self, plan: Plan, guards: Guards, inputs: Sequence[Tensor]) -> None:
         """A program is checked on its first few shapes, so make two more out of the first call's.
@@ -133,7 +139,7 @@ class Plans:
         Only a library's model is known to take its inputs cut short.
         """
         signature = self._graph.signature
-        if not (self._engine.verify and signature.interface and not signature.state):
+        if not (self._engine.verify and signature.interface) or signature.state or self._on_gpu:
             return
         for rows, share in ((1, 2), (2, 3)):
             cut = [
@@ -148,10 +154,14 @@ class Plans:
     def _start(self, shapes: Shapes, inputs: Sequence[Tensor]) -> None:
         busy = self._worker is not None and self._worker.is_alive()
         full = len(self._specialized) >= self._static_count()
+        busy = busy or is_recording(inputs)
         if busy or full or shapes in self._specialized or not all(x.numel() for x in inputs):
             return
         self._specialized.add(shapes)
         copies = [x.detach().to(self._engine.device(), copy=True) for x in inputs]
+        if self._on_gpu:  # Another thread's build would break the recording of a CUDA graph.
+            self._specialize(shapes, copies)
+            return
         self._worker = threading.Thread(target=self._specialize, args=(shapes, copies), name="qfx")
         self._worker.start()
 

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import io
 from pathlib import Path
 from typing import ClassVar
 
@@ -14,6 +15,8 @@ from qfx.ir.blocks import KERNELS
 from qfx.ir.module import Module
 from qfx.ir.signature import SignatureCodeGen
 from qfx.ir.tree import Tree
+
+_SIMPLE = (type(None), bool, int, float, str)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,14 +59,13 @@ class ProgramFile:
                 program = torch.export.export(
                     graph, tuple(args), kwargs, dynamic_shapes=dynamic, strict=False
                 )
-                with path.open("wb") as file:
-                    torch.export.save(program, file)
-        except OSError:
-            raise
+                # PyTorch's writer aborts the process if a write fails.
+                torch.export.save(program, archive := io.BytesIO())
         except Exception as error:  # Export and its serializer refuse in many ways.
             raise Error(
                 f"PyTorch cannot write this graph as a program: {summary(error)} Use `qfx.save`."
             ) from error
+        path.write_bytes(archive.getbuffer())
 
 
 def _plain(tree: Tree) -> Tree:
@@ -74,4 +76,7 @@ def _plain(tree: Tree) -> Tree:
     if tree.kind in ("tuple", "list"):
         return Tree(tree.kind, None, tuple(range(len(children))), children)
     cls = tree.value if tree.value is collections.OrderedDict else dict
-    return Tree("dict", cls, tree.keys, children)
+    # Such as the dtype that a cache keeps, for which a program has no type.
+    odd = [x.kind == "constant" and not isinstance(x.value, _SIMPLE) for x in children]
+    kept = {key: x for key, x, drop in zip(tree.keys, children, odd, strict=True) if not drop}
+    return Tree("dict", cls, tuple(kept), tuple(kept.values()))

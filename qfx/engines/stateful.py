@@ -15,13 +15,12 @@ from qfx.converters.table import shape_of
 from qfx.engines import forking
 from qfx.engines.base import Engine, EngineFailure, Request, Stateful
 from qfx.engines.guards import Guards
-from qfx.engines.part import check_indices, lookups
+from qfx.engines.plan import Plan
 from qfx.engines.verify import unexplained_sqnr
 from qfx.errors import Error
 from qfx.ir import conditions
 from qfx.ir.cache import Cache
 from qfx.ir.edit import results_of, value_of, without_signature
-from qfx.ir.module import Module
 from qfx.ir.signature import Signature
 from qfx.ir.types import Runtime
 
@@ -49,23 +48,22 @@ class StatefulPlan:
         failure: Why the state must be passed in and out after all.
     """
 
-    def __init__(self, graph: Module, engine: Engine) -> None:
-        whole, self._engine = graph.signature, engine
+    def __init__(self, plan: Plan, engine: Engine) -> None:
+        graph, self._safeguards, self._engine = plan.graph, plan.safeguards, engine
+        whole = graph.signature
         self.name = state_argument(whole)
         self.failure: str | None = None
-        self._graph, self._state = without_signature(graph), whole.state
+        self._graph = without_signature(graph)
+        self._state = [(i, j + self._safeguards.alarms) for i, j in whole.state]
         nodes, results = self._graph.graph.find_nodes(op="placeholder"), results_of(self._graph)
         self._count = len(nodes) - len(whole.state)
         self._guards = Guards.of(graph, [i for i, _ in whole.state])
         self._shapes = [shape_of(value_of(node)) for node in nodes]
-        self._next = [shape_of(value_of(results[j])) for _, j in whole.state]
+        self._next = [shape_of(value_of(results[j])) for _, j in self._state]
         self._types = [value_of(x).dtype for x in results[: len(results) - len(whole.state)]]
         self._dtypes = [x.dtype for x in whole.inputs]
         boundary_type = Network(engine.builder()).boundary_type
         self._boundary = list(map(boundary_type, self._dtypes))
-        self._tables = [
-            (i, x) for i, node in enumerate(nodes[: self._count]) for x in lookups(node)
-        ]
         self._whole = whole
         self._signature = dataclasses.replace(
             whole,
@@ -107,8 +105,8 @@ class StatefulPlan:
         if not (conditions.hold(checks, shapes) and self._guards.hold_for(shapes)):
             return None
         check(inputs)
-        for i, lookup in self._tables:
-            check_indices(inputs[i], lookup)
+        if not self._safeguards.are_ordinary(inputs):
+            return None
         started = 0 not in shapes[self._count]
         if verify := started in self._to_verify:
             inputs += session.read() if session else []
@@ -119,6 +117,9 @@ class StatefulPlan:
             if verify:
                 self._verify(inputs, [*outputs, *session.read()])
                 self._to_verify.discard(started)
+            if self._safeguards.alarms and outputs.pop(0):
+                self._refuse(inputs, cache)
+                return None
         except EngineFailure as failure:
             self.failure = str(failure).rstrip(".")
             if len(inputs) == self._count:
@@ -131,6 +132,16 @@ class StatefulPlan:
         session.shape = tuple(_evaluated(size, sizes) for size in self._next[0])
         cache.hand_over(session)
         return outputs
+
+    def _refuse(self, inputs: list[Tensor], cache: Cache) -> None:
+        """The alarm has gone off. Other plans can say why, if the cache is still as it was."""
+        if len(inputs) == self._count:
+            raise Error(
+                "An index is out of range, or an integer is too large for the engine. Check the "
+                "inputs, and that the text is not too long. The cache is lost, so start again."
+            )
+        cache.session = None
+        cache.tensors[:] = inputs[self._count :]
 
     def _converted(self, tensors: Sequence[Tensor], start: int) -> list[Tensor]:
         pairs = zip(tensors, self._boundary[start:], strict=False)

@@ -28,6 +28,7 @@ _TF32 = 2.0**-10  # What PyTorch's own convs round their operands to on a GPU.
 _APPROXIMATION = 2.0**-21  # Absolute, of an engine's exp, tanh or erf.
 _AT_ONCE = 2**24
 _MARGIN = 1.1
+_ENOUGH = 256  # The error of so many values varies by 4%.
 _TRIALS = 32  # A result of one number needs this many. Most need none.
 
 
@@ -38,10 +39,13 @@ class Rounding:
     Attributes:
         dtype: Each float op may round to this type.
         harmless: An output with this SQNR against the graph's passes, whatever the cause.
+        by_chance: Whether the error may be as large as chance makes it. If not, the output must
+            have enough values to show that it is within 10% of the graph's own.
     """
 
     dtype: torch.dtype = torch.float32
     harmless: float = -20 * math.log10(_FLOAT_ERROR)
+    by_chance: bool = True
 
 
 def unexplained_sqnr(
@@ -71,11 +75,12 @@ def unexplained_sqnr(
             return math.nan
         errors = {i: _error(exact[i], outputs[i]) for i in off}
         seen: dict[int, list[float]] = {i: [] for i in off}
-        for trial in range(0, _TRIALS + 1, 1 if rounds else 2):
+        for trial in range(0, _TRIALS * rounding.by_chance + 1, 1 if rounds else 2):
             results = run(part, inputs, _Dithered(trial, rounding)) if trial else expected
             for i in off:
                 seen[i].append(_error(exact[i], results[i]))
-            off = [i for i in off if errors[i] > _explained(seen[i])]
+            few = [] if rounding.by_chance else [i for i in off if exact[i].numel() < _ENOUGH]
+            off = [i for i in off if errors[i] > _explained(seen[i]) or i in few]
             if not off:
                 return None
     return 20 * float(torch.tensor(sizes[off[0]] / gaps[off[0]]).log10())
@@ -158,8 +163,8 @@ class _Dithered:
             moved = args[at] * (1 + self._noise(args[at]) / 256)
             moved[fused.WEIGHT_ZERO] = args[at][fused.WEIGHT_ZERO]
             return compute(*args[:at], moved, *args[at + 1 :])
-        if self.together and is_product(node) and is_float(x := node.args[0]) and args[0].is_cuda:
-            args = [(args[0] * (1 + self._noise(args[0]) * _TF32)).to(value_of(x).dtype), *args[1:]]
+        if self.together and is_product(node) and is_float(node) and (x := args[0]).is_cuda:
+            args = [(x * (1 + self._noise(x) * _TF32)).to(x.dtype), *args[1:]]
         value = compute(*args)
         computed = node.op == "call_function" and not qdq.is_qdq(node)
         if self.together and computed and is_float(node):

@@ -88,8 +88,9 @@ def serialize(graph: Module, tensors: dict[str, torch.Tensor]) -> codec.Json:
             )
         entry["args"] = codec.encode([list(node.args), dict(node.kwargs)], index)
         entries.append(entry)
-    state = State(graph)
-    facts = [graph.signature, state.target, state.modules, state.notes]
+    state, interface = State(graph), graph.signature.interface
+    notes = interface.noted(state.notes) if interface else state.notes
+    facts = [graph.signature, state.target, state.modules, notes]
     return {"nodes": entries, "facts": codec.encode(facts, {})}
 
 

@@ -49,5 +49,14 @@ class Interface(abc.ABC):
         """The limit on an input's length, which padding must keep to."""
         return None
 
+    @abc.abstractmethod
+    def assign(self, name: str, value: object) -> bool:
+        """Set one of the model's settings, and return whether there is such a one."""
+
+    @abc.abstractmethod
+    def noted(self, notes: Mapping[str, Anything]) -> Mapping[str, object]:
+        """A graph's notes, with those settings as they are now."""
+
+    @abc.abstractmethod
     def __deepcopy__(self, memo: object) -> "Interface":
-        return self
+        """With its own copy of the settings."""

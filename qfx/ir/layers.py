@@ -1,11 +1,23 @@
 """The layers of a Q/DQ graph, by what is quantized in them."""
 
+from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from qfx.ir import qdq
-from qfx.ir.edit import arguments, constant_of, operand
+from qfx.ir.edit import arguments, constant_of, operand, value_of
 from qfx.ir.grid import Grid
 from qfx.ir.roles import is_product, role_of
+
+
+def known_value(node: object) -> Tensor | None:
+    """A constant, also behind a Q or a DQ, as unfolded weights and integer biases are."""
+    if not (isinstance(node, Node) and qdq.is_qdq(node)):
+        return constant_of(node)
+    given = [known_value(x) if isinstance(x, Node) else x for x in node.args]
+    if any(new is None and old is not None for new, old in zip(given, node.args, strict=True)):
+        return None
+    assert callable(node.target)
+    return node.target(*given, **node.kwargs)
 
 
 def is_compressed_layer(node: Node) -> bool:
@@ -28,6 +40,15 @@ def is_quantized_layer(node: Node) -> bool:
 def has_quantized_scores(node: Node) -> bool:
     """Whether it is attention, with a quantized query and key."""
     return role_of(node) == "attention" and all(map(qdq.is_dequantize, node.args[:2]))
+
+
+def why_scores_in_float(attention: Node) -> str | None:
+    """Why no engine would multiply this op's query and key in int8, if they were quantized."""
+    query, key = (value_of(x) for x in attention.args[:2])
+    shared = arguments(attention)["enable_gqa"] and query.shape[-3] != key.shape[-3]
+    if query.ndim != key.ndim or shared:
+        return "its query and key differ in their heads"
+    return None if constant_of(attention.args[1]) is None else "its key is a constant"
 
 
 def quantized_layers(graph: GraphModule) -> list[Node]:

@@ -1,5 +1,6 @@
 """The GraphModule that qfx returns: one that stays right through `.to()` and `load_state_dict`."""
 
+import copy
 import dataclasses
 from collections.abc import Callable, Mapping
 from typing import NoReturn
@@ -9,9 +10,10 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.graph import PythonCode
 from torch.fx.node import map_aggregate
+from torch.utils._pytree import tree_leaves
 
 from qfx.errors import Error
-from qfx.ir import qdq, shapes
+from qfx.ir import nan, qdq, shapes
 from qfx.ir.conditions import Condition
 from qfx.ir.edit import attribute, is_float, nodes_in, value_of
 from qfx.ir.signature import Input, Signature, SignatureCodeGen
@@ -51,10 +53,21 @@ class Module(GraphModule):
                 return codegen.signature.interface.attribute(self, name)
             raise
 
+    def __setattr__(self, name: str, value: Anything) -> None:
+        codegen = getattr(vars(self).get("_graph"), "_codegen", None)
+        interface = codegen.signature.interface if isinstance(codegen, SignatureCodeGen) else None
+        if not (interface and interface.assign(name, value)):
+            super().__setattr__(name, value)
+
     def __call__(self, *args: object, **kwargs: object) -> Anything:
         if torch._C._is_any_autocast_enabled() and self.signature.own_dtypes:
             with torch._C._DisableAutocast():
-                return super().__call__(*args, **kwargs)
+                return self(*args, **kwargs)
+        if not torch.compiler.is_compiling() and any(map(_has_nan, tree_leaves((args, kwargs)))):
+            keeping = Module(self, copy.deepcopy(self.graph))
+            if nan.keep_nan(keeping):
+                keeping.recompile()
+                return keeping.forward(*args, **kwargs)
         return super().__call__(*args, **kwargs)
 
     def infer_shapes(
@@ -136,6 +149,10 @@ class Module(GraphModule):
 
     def __reduce__(self) -> NoReturn:
         raise Error("A qfx graph cannot be pickled. Use `qfx.save(graph, path)` and `qfx.load`.")
+
+
+def _has_nan(x: object) -> bool:
+    return type(x) is Tensor and x.is_cpu and x.is_floating_point() and nan.is_in(x)
 
 
 def _kind(tensor: torch.Tensor) -> object:

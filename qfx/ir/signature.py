@@ -1,5 +1,6 @@
 """How a graph of flat tensors takes the model's own arguments and returns its own structure."""
 
+import copy
 import dataclasses
 import inspect
 from collections.abc import Sequence
@@ -198,7 +199,8 @@ class SignatureCodeGen(CodeGen):
         return self.signature.result.build(iter(outputs))
 
     def __deepcopy__(self, memo: object) -> "SignatureCodeGen":
-        return SignatureCodeGen(self.signature)
+        interface = copy.deepcopy(self.signature.interface)
+        return SignatureCodeGen(dataclasses.replace(self.signature, interface=interface))
 
 
 def _is_ours(value: object) -> bool:

@@ -1,5 +1,6 @@
 """The one harness through which every engine runs the converters' cases."""
 
+import dataclasses
 import functools
 
 import torch
@@ -26,6 +27,8 @@ def captured(name):
 
 @functools.cache
 def quantized(name, target):
+    if target == "cpu-vnni":  # Only the CPU engines multiply attention's scores in int8.
+        target = dataclasses.replace(qfx.get_target(target), attention="open")
     prepared = qfx.prepare(captured(name), target=target)
     for seed in range(3):
         prepared(sample(name, 8, seed))

@@ -111,8 +111,8 @@ def test_scores_of_heads_that_share_a_key_are_right_and_reported(engine):
         return F.scaled_dot_product_attention(q, k[:, :1], v[:, :1], enable_gqa=True)
 
     graph = qfx.quantize(attention(grouped), x := tokens(), target=SCORES, effort=0)
-    with pytest.warns(qfx.Warning, match="differ in their heads"):
-        fast = qfx.lower(graph, engine=engine, strict=True)
+    fast = qfx.lower(graph, engine=engine, strict=True)
+    assert [layer.op for layer in qfx.inspect(fast).in_float] == ["scaled_dot_product_attention"]
     assert sqnr(graph(x), fast(x)) > 40
 
 
@@ -122,7 +122,7 @@ def test_attention_in_float_is_a_form_to_tune_only_if_it_has_int8_scores():
         return {"int8_attention": False} in OpenVINO(**options).forms(graph, True).values()
 
     assert is_tried(SCORES)
-    assert not is_tried(SCORES, int8_attention=True) and not is_tried("cpu")
+    assert not is_tried(SCORES, int8_attention=True) and not is_tried("cpu-avx2")
 
 
 def test_a_graph_with_int8_scores_is_saved_and_exported(tmp_path):
@@ -139,7 +139,7 @@ def test_a_graph_with_int8_scores_is_saved_and_exported(tmp_path):
 
 @pytest.mark.parametrize("name", ["plain", "masked"])
 def test_opened_attention_finds_its_peaks_in_one_pass(name):
-    graph = qfx.quantize(attention(ATTENTION[name]), x := tokens(), effort=0)
+    graph = qfx.quantize(attention(ATTENTION[name]), x := tokens(), target="cpu-avx2", effort=0)
     assert_engine_agrees(graph, [x], engine=DynamicOpenVINO(), strict=True)
     (fast := qfx.lower(graph, strict=True))(x)
     assert sqnr(graph(x), fast(x)) > 35

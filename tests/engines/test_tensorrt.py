@@ -60,11 +60,11 @@ def along(ranges, axis, name="x"):
 
 
 @on_both
-def test_one_engine_from_batch_1_runs_at_other_batch_sizes(engine, builds):
-    lowered = qfx.lower(example()[1], engine=engine())
-    for batch in (1, 5, 32):
+def test_two_batch_sizes_get_an_engine_each_and_a_third_serves_the_rest(engine, builds):
+    lowered = qfx.lower(example()[1], engine=engine(precision="float32"))
+    for batch in (1, 5, 7, 32, 2, 1):
         check(lowered, batch)
-    assert [along(ranges, 0) for ranges in builds] == [(1, 1, 32)]
+    assert [along(ranges, 0) for ranges in builds] == [(1, 1, 1), (5, 5, 5), (1, 7, 32)]
 
 
 @on_both

@@ -94,7 +94,7 @@ def test_a_state_dict_moves_between_graphs_of_one_format_only():
     b.load_state_dict(a.state_dict())
     assert torch.equal(a(x), b(x))
     with pytest.raises(qfx.Error, match="quantized in the same way"):
-        b.load_state_dict(qfx.quantize(perceptron(), x, target="migraphx-fp8").state_dict())
+        b.load_state_dict(qfx.quantize(perceptron(), x, target="tensorrt").state_dict())
 
 
 def test_a_search_beats_the_extremes():
@@ -317,7 +317,7 @@ def test_tensorrt_builds_an_engine_from_weights_in_its_own_type(target, kind, en
 
 @pytest.mark.parametrize(
     ("target", "kind", "count"),
-    [("cpu-w4", "UINT4", 2), ("tensorrt-w4", "INT4", 2), ("migraphx-fp8", "FLOAT8E4M3FNUZ", 3)],
+    [("cpu-w4", "UINT4", 2), ("tensorrt-w4", "INT4", 2), ("migraphx-fp8", "FLOAT8E4M3FN", 3)],
 )
 def test_an_onnx_file_has_the_standard_types_and_a_tied_table_once(target, kind, count, tmp_path):
     qfx.export(qfx.quantize(Language(), tokens(), target=target), path := tmp_path / "q.onnx")

@@ -10,7 +10,7 @@ from torch.export import Dim
 from transformers import DynamicLayer, PreTrainedModel
 
 from qfx.bridges import NOTE
-from qfx.bridges.transformers import caches
+from qfx.bridges.transformers import caches, defaults
 from qfx.bridges.transformers.decoder import CACHE, KEPT, PAST_MASK, Decoder
 from qfx.bridges.transformers.facts import Facts
 from qfx.bridges.transformers.model import Model
@@ -21,7 +21,7 @@ from qfx.capturing.eval_mode import evaluating
 from qfx.capturing.failure import quiet
 from qfx.capturing.flat import Flat
 from qfx.data.calls import Call
-from qfx.engines.padding import is_harmless
+from qfx.engines.padding import is_hidden
 from qfx.errors import Error, summary, warn
 from qfx.ir.interface import Padding
 from qfx.ir.module import Module, uncompiled
@@ -40,8 +40,9 @@ def capture(model: Anything, call: Call, axes: Axes) -> Module:
     free = {(flat.names[i], axis): dim for (i, axis), dim in axes.items()}
     if isinstance(model, Module):
         return _again(model, given, free)
+    tokens = any(name.endswith("input_ids") for name in given)
     for name, x in zip(flat.names, flat.example(), strict=True):
-        if x.ndim == 2 and not x.is_floating_point() and _has_tokens(given):
+        if x.ndim == 2 and not x.is_floating_point() and tokens:
             free.setdefault((name, 1), Dim.AUTO)
     plain = tuple(name for name, item in given.items() if isinstance(item, Tensor))
     if kind := _kind(model, given):
@@ -66,8 +67,8 @@ def restore(graph: Module) -> None:
     graph.change_signature(interface=interface)
 
 
-def _has_tokens(given: Mapping[str, object]) -> bool:
-    return any(name.endswith("input_ids") for name in given)
+def _has_tokens(given: Mapping[str, object], prefix: str) -> bool:
+    return isinstance(ids := given.get(f"{prefix}input_ids"), Tensor) and ids.ndim == 2
 
 
 def _kind(model: PreTrainedModel, given: Mapping[str, object]) -> type[Decoder] | None:
@@ -94,9 +95,19 @@ def _without_cache(
     plain: tuple[str, ...],
     free: Mapping[tuple[str, int], object],
 ) -> Module:
+    given = flat.build(flat.example())
+    rules = defaults.found_in(model, given, "", None) if _has_tokens(given, "") else {}
+    if model.config.is_encoder_decoder or not isinstance(ids := given.get("input_ids"), Tensor):
+        rules.setdefault("attention_mask", "ones")  # Its encoder may have none.
+    elif model.can_generate() and "attention_mask" in plain and "position_ids" in rules:
+        if given.get("position_ids") is None:  # `generate` passes its own, for padded rows.
+            pad, rule = defaults.padding_token(model.config), defaults.RULES[rules["position_ids"]]
+            positions = rule(ids, given["attention_mask"], 0, pad).contiguous()
+            call = Call(call.args, {**call.kwargs, "position_ids": positions})
+            flat, free = Flat(model, call), {("position_ids", 1): Dim.AUTO, **free}
     graph = capturing.capture(model, call, _axes(model, call, free))
     output = graph.signature.result.value
-    interface = Model(Facts.of(model, output if isinstance(output, type) else tuple), plain)
+    interface = Model(Facts.of(model, output if isinstance(output, type) else tuple, rules), plain)
     masked = "attention_mask" in plain and not graph.signature.state
     return _finished(graph, interface, flat.example(), [Padding("input_ids", 1)] * masked)
 
@@ -117,7 +128,13 @@ def _with_cache(
             output = model(**start, use_cache=True, return_dict=True)
     except Exception as error:  # The capture without a cache names the model's own fault.
         raise Error(summary(error)) from error
-    interface = kind(Facts.of(model, type(output)), plain)
+    prefix = kind.ids.removesuffix("input_ids")
+    rules = defaults.found_in(model, own, prefix, caches.argument_name(type(model)))
+    if prefix:  # The encoder's mask.
+        rules |= {"attention_mask": "ones"}
+    interface = kind(Facts.of(model, type(output), rules), plain)
+    for name in {kind.mask, kind.positions} & interface.parameters - rules.keys():
+        raise Error(f"The model has its own way to make up {name}, which qfx does not know.")
     theirs = interface.unwrap(output.get(interface.cache_name))
     layers: Anything = getattr(theirs, "layers", [None])
     if not all(isinstance(x, DynamicLayer) and getattr(x.keys, "ndim", 0) == 4 for x in layers):
@@ -151,10 +168,11 @@ def _with_cache(
 def _check_one_token(graph: Module, flat: Flat, kind: type[Decoder]) -> None:
     """Export takes each size to be 2 or more, but the first token has no cache and no company."""
     example = dict(zip(flat.names, flat.example(), strict=True))
-    for old in (0, _PAST):
-        cut = {name: x[:1] for name, x in example.items()}
+    for rows, new, old in ((1, 1, 0), (1, 1, _PAST), (2, 1, 1), (1, 2, 0)):
+        cut = {name: x[:rows] for name, x in example.items()}
         for name in cut.keys() & {kind.ids, kind.mask, kind.positions}:
-            cut[name] = cut[name][:, :1].clamp(min=name == kind.mask)
+            cut[name] = cut[name][:, :new].clamp(min=name == kind.mask)
+        cut |= {KEPT: example[KEPT][:1]} if KEPT in cut else {}
         cut[PAST_MASK] = cut[PAST_MASK][:, :old]
         cut |= {name: x[:, :, :old] for name, x in cut.items() if name.startswith(CACHE)}
         if not capturing.agree(graph, flat, list(cut.values())):
@@ -164,7 +182,7 @@ def _check_one_token(graph: Module, flat: Flat, kind: type[Decoder]) -> None:
 def _finished(
     graph: Module, interface: Model, example: list[Tensor], options: list[Padding]
 ) -> Module:
-    padding = tuple(one for one in options if is_harmless(graph, example, one))
+    padding = tuple(one for one in options if is_hidden(graph, example, one))
     interface = dataclasses.replace(interface, padding=padding)
     graph.change_signature(interface=interface)
     own = {"kind": type(interface).__name__, "plain": interface.plain}

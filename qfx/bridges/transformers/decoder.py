@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from qfx.bridges.transformers import caches
-from qfx.bridges.transformers.model import Model
+from qfx.bridges.transformers.model import Model, check_not_packed
 from qfx.errors import Error
 from qfx.ir.cache import Cache
 from qfx.ir.signature import Input, Signature
@@ -81,8 +81,11 @@ class Decoder(Model):
             cache = Cache(_empty(signature.inputs[i], ids) for i, _ in signature.state)
         (rows, new), old = ids.shape, cache.shape[2]
         self.check_length(self.ids, old + new)
-        mask = own.get(self.mask)
-        mask = ids.new_ones(rows, old + new) if mask is None else mask.to(ids.dtype)
+        if (mask := own.get(self.mask)) is None:
+            mask = self.made_up(self.mask, ids, None, old)
+            if theirs is None:
+                check_not_packed(own.get(self.positions), has_mask=True)
+        mask = mask.to(ids.dtype)
         if mask.ndim != 2 or mask.shape[1] != old + new:
             raise Error(
                 f"{self.mask} has shape {tuple(mask.shape)}, but there are {old} tokens in the "
@@ -91,7 +94,7 @@ class Decoder(Model):
         own |= {self.mask: mask[:, old:], PAST_MASK: mask[:, :old], CACHE: cache}
         if self.positions in signature.arguments:
             if (positions := own.get(self.positions)) is None:
-                positions = torch.arange(old, old + new, device=ids.device)
+                positions = self.made_up(self.positions, ids, mask, old)
             own[self.positions] = positions.expand(rows, -1)
         if KEPT in signature.arguments and not isinstance(kept := own.get(KEPT, 0), Tensor):
             own[KEPT] = torch.arange(max(new - kept, 0) if kept else 0, new, device=ids.device)

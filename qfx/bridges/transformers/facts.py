@@ -18,17 +18,19 @@ from torch import nn
 from transformers import GenerationConfig, PretrainedConfig, PreTrainedModel
 from transformers.utils import ModelOutput
 
+from qfx.bridges.transformers.defaults import RULES, USUAL
 from qfx.errors import Error
 from qfx.ir.types import Anything
 
 _PLAIN = (type(None), bool, int, float, str, torch.dtype)
+SETTINGS = ("config", "generation_config")
 _CLASS = "qfx.class"
 _MODULES = re.compile(r"transformers\.models\.\w+\.(modeling|configuration)_\w+")
 # The settings that name code to fetch or to run.
 _CODE = ("auto_map", "custom_pipelines", "custom_generate", "trust_remote_code", "_implementation")
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Facts:
     """A model without its weights.
 
@@ -36,6 +38,7 @@ class Facts:
         output: The class of its result, if that is a `ModelOutput`.
         limits: The most tokens that it takes, by the name of the argument.
         layers: The plain attributes of its outer submodules, which some `generate`s read.
+        defaults: The rule by which it makes up each argument that a call may leave out.
     """
 
     cls: type[PreTrainedModel]
@@ -44,19 +47,24 @@ class Facts:
     output: type[ModelOutput] | None
     limits: dict[str, int]
     layers: dict[str, dict[str, object]]
+    defaults: dict[str, str]
 
     @staticmethod
-    def of(model: PreTrainedModel, output: type) -> "Facts":
+    def of(model: PreTrainedModel, output: type, defaults: dict[str, str]) -> "Facts":
         configs = copy.deepcopy((model.config, getattr(model, "generation_config", None)))
         layers = _layers(model) if model.config.is_encoder_decoder else {}
         known = output if issubclass(output, ModelOutput) else None
-        return Facts(type(model), *configs, known, _limits(model), layers)
+        return Facts(type(model), *configs, known, _limits(model), layers, defaults)
+
+    def settings(self) -> dict[str, object]:
+        """What a user may change."""
+        return {name: _encoded(getattr(self, name)) for name in SETTINGS}
 
     def to_data(self) -> dict[str, object]:
         return {
             "cls": _path(self.cls),
-            "config": _encoded(self.config),
-            "generation_config": _encoded(self.generation_config),
+            **self.settings(),
+            "defaults": self.defaults,
             "output": self.output and _own(self.output).__name__,
             "limits": self.limits,
             "layers": self.layers,
@@ -71,7 +79,11 @@ class Facts:
             (x for x in found if isinstance(x, type) and issubclass(x, ModelOutput)), None
         )
         configs = _decoded(data["config"]), _decoded(data["generation_config"])
-        return Facts(cls, *configs, output, dict(data["limits"]), dict(data["layers"]))
+        usual = {prefix + name: x for name, x in USUAL.items() for prefix in ("", "decoder_")}
+        defaults = dict(data.get("defaults", usual))
+        if not RULES.keys() >= {*defaults.values()}:
+            raise ValueError("they have an unknown rule")
+        return Facts(cls, *configs, output, dict(data["limits"]), dict(data["layers"]), defaults)
 
 
 def _limits(model: PreTrainedModel) -> dict[str, int]:

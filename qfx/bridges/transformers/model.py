@@ -1,14 +1,17 @@
 """The interface of any model: its config, its output class, and the library's own `generate`."""
 
+import copy
 import dataclasses
 import inspect
 from collections.abc import Mapping
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from qfx.bridges import NOTE
 from qfx.bridges.transformers import caches, threads
-from qfx.bridges.transformers.facts import Facts
+from qfx.bridges.transformers.defaults import RULES, USUAL, padding_token
+from qfx.bridges.transformers.facts import SETTINGS, Facts
 from qfx.errors import Error
 from qfx.ir.cache import Cache
 from qfx.ir.edit import value_of
@@ -19,7 +22,7 @@ from qfx.ir.types import Anything, Function
 
 # What the library's callers pass to any model, and what it means to leave each out.
 _SWITCHES = ("output_attentions", "output_hidden_states", "use_cache")
-_FILLINGS = {"attention_mask": 1, "token_type_ids": 0}
+_MASK = "attention_mask"
 _OF_THE_CLASS = "can_generate main_input_name base_model_prefix input_modalities output_modalities"
 
 
@@ -35,22 +38,35 @@ class Model(Interface):
         object.__setattr__(self, "name", self.facts.cls.__name__)
 
     def arguments(self, given: dict[str, Anything], signature: Signature) -> dict[str, object]:
-        captured = signature.arguments
+        captured, ids = signature.arguments, given.get("input_ids")
         own = {
             name: item
             for name, item in given.items()
-            if name in captured or not self._says_nothing(name, item)
+            if name in captured or not self._says_nothing(name, item, given)
         }
-        if isinstance(ids := own.get("input_ids"), torch.Tensor) and ids.ndim == 2:
+        if isinstance(ids, Tensor) and ids.ndim == 2:
             self.check_length("input_ids", ids.shape[1])
+            if (given.get(_MASK) is None) == (_MASK in captured):
+                check_not_packed(given.get("position_ids"), _MASK in captured)
             for x in signature.inputs:
-                if x.name in _FILLINGS and own.get(x.name) is None:
-                    own[x.name] = torch.full_like(ids, _FILLINGS[x.name], dtype=x.dtype)
+                if x.name in USUAL and own.get(x.name) is None:
+                    own[x.name] = self.made_up(x.name, ids, own.get(_MASK)).to(x.dtype)
         return own
 
-    def _says_nothing(self, name: str, item: object) -> bool:
-        if name in _FILLINGS and isinstance(item, torch.Tensor):
-            return bool((item == _FILLINGS[name]).all())
+    def made_up(self, name: str, ids: Tensor, mask: Tensor | None, old: int = 0) -> Tensor:
+        """What the model would compute for an argument that is left out."""
+        if (rule := self.facts.defaults.get(name)) is None:
+            raise Error(
+                f"Pass {name}: the model has its own way to make that up, and the graph not."
+            )
+        mask = ids.new_ones(ids.shape[0], old + ids.shape[1]) if mask is None else mask
+        return RULES[rule](ids, mask, old, padding_token(self.facts.config))
+
+    def _says_nothing(self, name: str, item: object, given: Mapping[str, Anything]) -> bool:
+        if name in self.facts.defaults and isinstance(item, Tensor):
+            ids = given.get("input_ids", item)
+            made = self.made_up(name, ids, given.get(_MASK))
+            return made.shape[-1:] == item.shape[-1:] and bool((item == made).all())
         if name == "return_dict":
             return self.facts.output is not None
         return item is None or (name in _SWITCHES and item is False)
@@ -86,13 +102,25 @@ class Model(Interface):
                 return getattr(self.facts.cls, name)
         raise AttributeError(f"qfx's {self.name} has no attribute {name!r}")
 
+    def assign(self, name: str, value: object) -> bool:
+        if name in SETTINGS:
+            setattr(self.facts, name, value)
+        return name in SETTINGS
+
+    def noted(self, notes: Mapping[str, Anything]) -> Mapping[str, object]:
+        return {**notes, NOTE: notes[NOTE] | self.facts.settings()} if NOTE in notes else notes
+
+    def __deepcopy__(self, memo: object) -> "Model":
+        settings = {name: copy.deepcopy(getattr(self.facts, name)) for name in SETTINGS}
+        return dataclasses.replace(self, facts=dataclasses.replace(self.facts, **settings))
+
     def generator(self, module: nn.Module) -> Function:
         """Without a cache, each step takes all the tokens so far."""
 
         def forward(**kwargs: object) -> object:
             return module(**{k: x for k, x in kwargs.items() if k not in caches.NAMES})
 
-        shell = self.shell(module, forward, {"attention_mask", *self.plain})
+        shell = self.shell(module, forward, {_MASK, *graph_of(module).signature.arguments})
 
         def generate(*args: object, **kwargs: object) -> object:
             return shell.generate(*args, **kwargs | {"use_cache": False})
@@ -112,15 +140,30 @@ class Model(Interface):
         own = inspect.signature(shell.forward)  # `generate` passes what this names.
         kept = [p for p in own.parameters.values() if p.name in parameters]
 
-        def call(**kwargs: object) -> object:
+        def call(*args: object, **kwargs: object) -> object:
             threads.release()
-            threads.hold(output := forward(**kwargs))
+            threads.hold(
+                output := forward(**dict(zip(own.parameters, args, strict=False)), **kwargs)
+            )
             return output
 
         vars(call)["__signature__"] = own.replace(parameters=kept)
         configs = {"config": module.config, "generation_config": module.generation_config}
         shell.__dict__.update(configs, forward=call, training=False)
         return shell
+
+
+def check_not_packed(positions: object, has_mask: bool) -> None:
+    """Without a mask, the library takes positions that start again for separate documents."""
+    if not isinstance(positions, Tensor) or torch.compiler.is_exporting():
+        return
+    if positions.shape[-1] > 1 and (positions.diff() != 1).any():
+        raise Error(
+            "These `position_ids` start again, as in packed sequences, and the graph was captured "
+            f"{'with' if has_mask else 'without'} an attention mask. To keep the documents apart, "
+            "quantize on such batches, with `use_cache=False` and no mask, and pass none. "
+            "Otherwise pass a mask in both."
+        )
 
 
 def graph_of(module: Anything) -> Module:

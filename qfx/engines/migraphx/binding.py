@@ -2,7 +2,9 @@
 
 import ctypes
 import functools
+import importlib.util
 import os
+import re
 import tempfile
 from collections.abc import Mapping, Sequence
 from ctypes import byref, c_bool, c_char_p, c_size_t, c_void_p
@@ -19,6 +21,7 @@ DTYPES = (
     *(torch.bool, torch.float16, torch.float32, torch.float64),
     *(torch.uint8, torch.int8, torch.uint16, torch.int16, torch.int32, torch.int64),
     *(torch.uint32, torch.uint64, torch.float8_e4m3fnuz, torch.float8_e4m3fn, torch.float8_e5m2),
+    torch.bfloat16,
 )
 """In the order of the library's enums."""
 Layout = tuple[list[int], list[int], torch.dtype]
@@ -27,17 +30,35 @@ Layout = tuple[list[int], list[int], torch.dtype]
 
 @functools.cache
 def library() -> ctypes.CDLL:
-    problems = []
-    for place in (_NAME, f"{os.environ.get('ROCM_PATH', '/opt/rocm')}/lib/{_NAME}"):
+    """AMD's wheel comes first, as it matches the ROCm that is installed beside it."""
+    wheel, problems = importlib.util.find_spec("migraphx_libs"), []
+    folders = [*((wheel and wheel.submodule_search_locations) or ()), ""]
+    for folder in (*folders, os.path.join(os.environ.get("ROCM_PATH", "/opt/rocm"), "lib")):
         try:
-            return ctypes.CDLL(place)
+            return ctypes.CDLL(os.path.join(folder, _NAME))
         except OSError as error:
             problems.append(str(error))
     raise Error(
         f"The migraphx engine needs MIGraphX, which could not be loaded ({'; '.join(problems)}). "
-        "Install it from ROCm with `apt install migraphx`, and set ROCM_PATH if ROCm is not in "
-        "/opt/rocm."
+        "Install AMD's wheel of it, or `apt install migraphx`, for the ROCm that PyTorch has, and "
+        "set ROCM_PATH if that is not in /opt/rocm."
     )
+
+
+@functools.cache
+def check_gpu_target() -> None:
+    """MIGraphX must run on PyTorch's own HIP, or the streams of one mean nothing to the other."""
+    remedy = f"Install the MIGraphX of PyTorch's ROCm, whose HIP is {torch.version.hip}."
+    try:
+        Handle("target", b"gpu")
+    except Error as error:
+        raise Error(f"MIGraphX cannot start on the GPU. {error} {remedy}") from error
+    if len(found := hip_runtimes(Path("/proc/self/maps").read_text())) > 1:
+        raise Error(f"MIGraphX and PyTorch have loaded two HIPs: {' and '.join(found)}. {remedy}")
+
+
+def hip_runtimes(maps: str) -> list[str]:
+    return sorted(set(re.findall(r"/.*/libamdhip64[^/\s]*\.so[.\d]*", maps)))
 
 
 @functools.cache

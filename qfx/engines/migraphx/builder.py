@@ -75,7 +75,7 @@ class MIGraphXBuilder(Builder[Instruction, Program]):
     """
 
     name = "MIGraphX"
-    floats = (torch.float32, torch.float16)
+    floats = (torch.float32, torch.float16, torch.bfloat16)
     for_ref = False
     float8 = FLOAT8
 

@@ -11,12 +11,14 @@ import torch
 from torch.fx import GraphModule, Node
 
 from qfx.converters import build
+from qfx.engines import precisions, wrappers
 from qfx.engines.base import Engine, EngineFailure
 from qfx.engines.cache import cached, fingerprint
 from qfx.engines.migraphx import binding as migraphx_c
 from qfx.engines.migraphx.binding import Program
 from qfx.engines.migraphx.builder import MIGraphXBuilder
 from qfx.engines.migraphx.runner import Runner
+from qfx.engines.wrappers.raced import Raced
 from qfx.errors import Error, warn
 from qfx.formats.atomic import PathLike
 from qfx.ir import qdq
@@ -24,22 +26,24 @@ from qfx.ir.edit import nodes_in, value_of
 from qfx.ir.grid import Grid
 from qfx.ir.roles import role_of
 
-_PRECISIONS = {"float32": None, "float16": torch.float16}
+_FLOAT8 = {
+    torch.float8_e4m3fnuz: ("gfx94",),
+    torch.float8_e4m3fn: ("gfx94", "gfx95", "gfx12"),
+    torch.float8_e5m2: ("gfx95", "gfx12"),
+}
+"""The GPUs that multiply each. For gfx94, MIGraphX recodes the second as the first."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Options:
-    precision: str = "float32"
+    precision: str | None = None
 
     def __post_init__(self) -> None:
-        if self.precision not in tuple(_PRECISIONS):
-            raise Error(
-                f"migraphx's precision is one of {list(_PRECISIONS)}, not {self.precision!r}."
-            )
+        precisions.check_name("migraphx", self.precision)
         migraphx_c.library()
 
     def builder(self) -> MIGraphXBuilder:
-        return MIGraphXBuilder(_PRECISIONS[self.precision])
+        return MIGraphXBuilder(precisions.narrowed(self.precision))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -57,21 +61,28 @@ class MIGraphX(_Options, Engine):
     """Options of MIGraphX.
 
     Attributes:
-        precision: "float16" runs all work that is not in int8 in float16. With "float32", each
-            tensor keeps the type that it has in the graph.
+        precision: "float16" or "bfloat16" runs all work that is not in int8 in that type. With
+            "float32", each tensor keeps the type that it has in the graph. By default, float16 on
+            a GPU if the check finds it harmless.
         target: "gpu", or "ref", which is MIGraphX's slow reference on the CPU. By default "gpu" if
             there is one, and otherwise "ref" with a warning.
         gpu: The GPU's index. By default, PyTorch's current one.
         exhaustive_tune: Whether to try every kernel, which takes far longer to compile.
         cache_dir: A folder that keeps compiled programs between processes.
+        verify: Whether each program's first result is compared with the graph's.
     """
 
     target: str | None = None
     gpu: int | None = None
     exhaustive_tune: bool = False
     cache_dir: PathLike | None = None
+    verify: bool = True
 
     name = "migraphx"
+
+    @property
+    def inexact_integers(self) -> tuple[torch.dtype, ...]:  # type: ignore[override]
+        return (torch.int64,) if self._on_gpu() else ()  # It holds those as float32.
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -95,6 +106,7 @@ class MIGraphX(_Options, Engine):
             gpu = torch.cuda.current_device() if self.gpu is None else self.gpu
             if gpu not in range(torch.cuda.device_count()):
                 raise Error(f"`gpu` is from 0 to {torch.cuda.device_count() - 1}, not {gpu!r}.")
+            migraphx_c.check_gpu_target()
             return torch.device("cuda", gpu)
         if self.target != "ref" and (self.target or self.gpu is not None):
             raise Error(
@@ -104,6 +116,14 @@ class MIGraphX(_Options, Engine):
         if self.target is None:
             _warn_of_ref()
         return torch.device("cpu")
+
+    def narrower(self, part: GraphModule) -> list[str]:
+        return ["float16"] if self._on_gpu() else []
+
+    def program(self, part: GraphModule) -> wrappers.Program:
+        program = super().program(part)
+        races = self._on_gpu() and self.verify
+        return Raced(program, part, self.name, lambda other: other) if races else program
 
     def why_in_float(self, layer: Node) -> str | None:
         """These are the cases that `simplify_qdq` leaves alone."""
@@ -115,6 +135,8 @@ class MIGraphX(_Options, Engine):
             return "MIGraphX has integer kernels for 8 bits only"
         if len({number.integer or number.dtype for number in formats}) > 1:
             return "MIGraphX's FP8 kernels take both operands in one format"
+        if self._on_gpu() and (why := why_not_in_float8(formats[0].dtype, _gfx(self.device()))):
+            return why
         x, weight = (grid and grid.axis for grid in map(Grid.of, operands))
         output_axis = value_of(operands[1]).ndim - 1 if role == "matmul" else 0
         if x is not None or weight not in (None, output_axis):
@@ -149,6 +171,17 @@ class MIGraphX(_Options, Engine):
             options = self.precision, self.exhaustive_tune, target, names
             key = fingerprint(part, self.name, options, _platform(device))
             return Runner(cached(self.cache_dir, key, entry, Program.from_bytes), names, device)
+
+
+def why_not_in_float8(dtype: torch.dtype, gfx: str) -> str | None:
+    if dtype not in _FLOAT8 or gfx.startswith(_FLOAT8[dtype]):
+        return None
+    other = "migraphx-fp8" if gfx.startswith(_FLOAT8[torch.float8_e4m3fn]) else "migraphx"
+    return f"this GPU ({gfx}) does not multiply {dtype}. Quantize with target={other!r}"
+
+
+def _gfx(device: torch.device) -> str:
+    return torch.cuda.get_device_properties(device).gcnArchName.partition(":")[0]
 
 
 @functools.cache

@@ -10,7 +10,8 @@ import torch
 
 from qfx.engines.migraphx import binding as migraphx_c
 from qfx.engines.migraphx.binding import Layout, Program
-from qfx.errors import Error
+from qfx.engines.streams import OwnStream
+from qfx.errors import EngineFailure, Error
 
 
 class Runner:
@@ -22,7 +23,8 @@ class Runner:
     """
 
     def __init__(self, program: Program, inputs: Sequence[str], device: torch.device) -> None:
-        self.program, self._device, self._on_gpu = program, device, device.type == "cuda"
+        self.program, self._device = program, device
+        self._stream = OwnStream(device) if device.type == "cuda" else None
         self._lock = threading.Lock()  # A program has one scratch buffer.
         shapes, self._results = program.parameters(), program.result_layouts()
         self._inputs = [(name, shapes.pop(name), i) for i, name in enumerate(inputs)]
@@ -43,24 +45,31 @@ class Runner:
             tensors.append((name, shape, outputs[i]))
         for name, shape, size in self._spare:
             tensors.append((name, shape, torch.empty(size, dtype=torch.uint8, device=device)))
+        for *_, x in tensors:
+            if x.device != device:
+                raise Error(f"An input is on {x.device}, not on migraphx's {device}. Move it.")
         with self._lock:
             for name, shape, x in tensors:
-                if x.device != device:
-                    raise Error(f"An input is on {x.device}, not on migraphx's {device}. Move it.")
                 self.program.bind(name.encode(), shape, x.data_ptr())
-            if self._on_gpu:
-                with torch.cuda.device(device):
-                    results = self.program.run(torch.cuda.current_stream().cuda_stream)
+            if self._stream is None:
+                self._run(None, outputs)
+                return
+            with torch.cuda.device(device), self._stream.after_the_callers() as stream:
+                self._run(stream.cuda_stream, outputs)
+
+    def _run(self, stream: int | None, outputs: Sequence[torch.Tensor]) -> None:
+        try:
+            results = self.program.run(stream)
+        except Error as error:
+            raise EngineFailure(f"the part that holds it does not run. {error}") from error
+        for i, output in enumerate(outputs):
+            address = migraphx_c.result_address(results, i)
+            if address == output.data_ptr():
+                continue
+            if self._plain[i] and output.is_cpu:
+                ctypes.memmove(output.data_ptr(), address, output.nbytes)
             else:
-                results = self.program.run(None)
-            for i, output in enumerate(outputs):
-                address = migraphx_c.result_address(results, i)
-                if address == output.data_ptr():
-                    continue
-                if self._plain[i] and not self._on_gpu:
-                    ctypes.memmove(output.data_ptr(), address, output.nbytes)
-                else:
-                    _copy(address, self._results[i], output)
+                _copy(address, self._results[i], output)
 
 
 def _example(layout: Layout) -> torch.Tensor:

@@ -16,8 +16,9 @@ from qfx.engines.onnx.builder import OnnxBuilder
 from qfx.engines.onnx.cpu_builder import CpuBuilder
 from qfx.errors import Error
 from qfx.ir import qdq
-from qfx.ir.edit import arguments, operand, value_of
+from qfx.ir.edit import operand, value_of
 from qfx.ir.grid import Grid
+from qfx.ir.layers import why_scores_in_float
 from qfx.ir.roles import role_of
 
 Weights = Mapping[str, torch.Tensor]
@@ -98,14 +99,9 @@ class CpuEngine(Engine, Generic[_Program]):
         return "there are no kernels for 16-bit integers" if wide else None
 
     def _why_scores_in_float(self, attention: Node) -> str | None:
-        query, key = (value_of(x) for x in attention.args[:2])
         if operand(operand(attention, 1)).target is not qdq.Q:
             return "its key is a constant, or has more than one scale"
-        if query.ndim != key.ndim or (
-            arguments(attention)["enable_gqa"] and query.shape[-3] != key.shape[-3]
-        ):
-            return "its query and key differ in their heads"
-        return self.why_in_float(attention)
+        return why_scores_in_float(attention) or self.why_in_float(attention)
 
     def lacks_kernel(self, layer: Node, grid: Grid) -> str | None:
         if role_of(layer) not in ("linear", "matmul") or value_of(layer.args[1]).ndim != 2:

@@ -14,7 +14,7 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from qfx.engines import forking
+from qfx.engines import forking, precisions
 from qfx.engines.base import EngineFailure, Stateful
 from qfx.engines.cache import cached, fingerprint
 from qfx.engines.onnx import openvino_state
@@ -23,9 +23,9 @@ from qfx.engines.onnx.cpu_builder import Product, can_saturate
 from qfx.engines.onnx.openvino_builder import OpenVinoBuilder
 from qfx.errors import Error, require, warn
 from qfx.formats.atomic import PathLike
-from qfx.ir.edit import arguments, constant_of, operand, readers
+from qfx.ir.edit import arguments, operand, readers
 from qfx.ir.grid import Grid
-from qfx.ir.layers import compressed_layers, has_quantized_scores, quantized_layers
+from qfx.ir.layers import compressed_layers, has_quantized_scores, known_value, quantized_layers
 from qfx.ir.origin import describe
 from qfx.ir.roles import role_of
 from qfx.ir.types import Handle
@@ -51,12 +51,18 @@ def _core() -> Handle:
     return _openvino().Core()
 
 
+@functools.cache
+def _has_bfloat16() -> bool:
+    return "BF16" in _core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class OpenVINO(CpuEngine["Program"]):
     """Options of the default CPU engine.
 
     Attributes:
-        precision: "float32" or "bfloat16", for the work that is not in int8.
+        precision: "float32" or "bfloat16", for the work that is not in int8. By default bfloat16
+            for an int8 transformer, if the CPU has it and the check finds it harmless.
         approximate: Whether OpenVINO may keep a cache in float16, and round to 8 bits the inputs of
             layers whose weights alone are quantized. That is faster, and not checked.
         linear_as_conv: Whether an int8 linear layer runs as a 1 × 1 conv. By default it does on a
@@ -67,7 +73,7 @@ class OpenVINO(CpuEngine["Program"]):
         cache_dir: A folder in which to keep compiled models.
     """
 
-    precision: str = "float32"
+    precision: str | None = None
     approximate: bool = False
     linear_as_conv: bool | None = None
     int8_attention: bool | None = None
@@ -76,13 +82,13 @@ class OpenVINO(CpuEngine["Program"]):
 
     name = "openvino"
     keeps_state = True
+    inexact_integers = (torch.int32, torch.int64)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         _openvino()
-        if self.precision not in _PRECISIONS:
-            raise Error(f"openvino's precision is one of {[*_PRECISIONS]}, not {self.precision!r}.")
-        if self.precision != "float32" or self.approximate:  # The graph has no such rounding.
+        precisions.check_name(self.name, self.precision, list(_PRECISIONS))
+        if self.approximate:  # The graph has no such rounding.
             object.__setattr__(self, "verify", False)
 
     def builder(self) -> OpenVinoBuilder:
@@ -97,9 +103,14 @@ class OpenVINO(CpuEngine["Program"]):
             forms["attention in float"] = {"int8_attention": False}
         if "SNIPPETS_MODE" not in self.config:
             forms["no generated kernels"] = {"config": {**self.config, "SNIPPETS_MODE": "DISABLE"}}
-        if not exact and "BF16" in _core().get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
+        if not (exact or self.precision) and _has_bfloat16():
             forms["bfloat16"] = {"precision": "bfloat16"}
         return forms
+
+    def narrower(self, part: GraphModule) -> list[str]:
+        """Other models have too little float work to gain."""
+        attends = any(map(has_quantized_scores, part.graph.nodes))
+        return ["bfloat16"] if attends and _has_bfloat16() and not saturates(OpenVINO) else []
 
     def cache_entry(self, part: GraphModule) -> tuple[PathLike, str] | None:
         if self.cache_dir is None:
@@ -122,14 +133,15 @@ class OpenVINO(CpuEngine["Program"]):
         return not self.tune  # Tuning may have chosen ONNX Runtime, on which it does not.
 
     def _properties(self) -> dict[str, object]:
+        precision = _PRECISIONS[self.precision or "float32"]
         return {
             "PERFORMANCE_HINT": "LATENCY",
-            "INFERENCE_PRECISION_HINT": _PRECISIONS[self.precision],
+            "INFERENCE_PRECISION_HINT": precision,
             "INFERENCE_NUM_THREADS": self.threads or torch.get_num_threads(),
             # Otherwise OpenVINO quantizes the inputs of layers that the graph keeps in float.
             "DYNAMIC_QUANTIZATION_GROUP_SIZE": 32 if self.approximate else 0,
             # Attention reads a cache in 8 bits more slowly.
-            "KV_CACHE_PRECISION": "f16" if self.approximate else _PRECISIONS[self.precision],
+            "KV_CACHE_PRECISION": "f16" if self.approximate else precision,
             **self.config,
         }
 
@@ -273,7 +285,7 @@ def _failure(verb: str, error: RuntimeError) -> EngineFailure:
 
 
 def _too_wide(layer: Node, grid: Grid) -> bool:
-    integers, role = constant_of(operand(operand(layer, 1))), role_of(layer)
+    integers, role = known_value(operand(operand(layer, 1))), role_of(layer)
     if integers is not None and role == "matmul" and integers.ndim == 2:
         integers, role = integers.T, "linear"
     return can_saturate(integers, grid, 0 if role in ("conv", "linear") else None)

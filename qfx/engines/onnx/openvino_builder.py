@@ -359,6 +359,14 @@ class OpenVinoBuilder(CpuBuilder):
         """It clamps integers, and so rounds the bounds."""
         return super().activation(op, self._in_float(x) if op == "clip" else x, *parameters)
 
+    def layer_norm(self, x: Value, weight: Value, bias: Value, eps: float) -> str:
+        """With no shift for each channel after it, a negative factor turns the next Q's range."""
+        result = super().layer_norm(x, weight, bias, eps)
+        negative = weight.constant is not None and bool((weight.constant < 0).any())
+        if negative and bias.constant is not None and len(bias.constant.unique()) == 1:
+            self._unfusable.add(result)
+        return result
+
     def gather(self, x: Value, indices: Value, axis: int) -> str:
         """It cannot move a scale that varies along the axis past a gather, but tries to."""
         stored = x.source and x.source[0].constant is not None

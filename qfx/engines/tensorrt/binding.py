@@ -39,8 +39,22 @@ def load(package: str | None = None) -> ModuleType:
 
 def has_float32_scales(trt: ModuleType) -> bool:
     """Before TensorRT 10.13, a scale has the type of the tensor that it scales."""
-    version = tuple(map(int, trt.__version__.split(".")[:2]))
-    return trt.__name__ != "tensorrt" or version >= (10, 13)
+    return trt.__name__ != "tensorrt" or _version(trt) >= (10, 13)
+
+
+def is_early_rtx(trt: ModuleType) -> bool:
+    """Before 1.7, `tensorrt-rtx` has no int8 conv, and runs float32 as TF32 whatever it is told."""
+    return trt.__name__ != "tensorrt" and _version(trt) < (1, 7)
+
+
+def refuses(trt: ModuleType, device: torch.device) -> bool:
+    """From 1.7, `tensorrt-rtx` does not run on an H100."""
+    late = trt.__name__ != "tensorrt" and not is_early_rtx(trt)
+    return late and device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
+
+
+def _version(trt: ModuleType) -> tuple[int, ...]:
+    return tuple(map(int, trt.__version__.split(".")[:2]))
 
 
 @functools.cache

@@ -175,7 +175,7 @@ class TensorRTBuilder(Builder["ITensor", "TensorRTBuilder"]):
                 '`target="tensorrt"`, "tensorrt-fp8" or "tensorrt-w4".'
             )
         scale = grid.scale
-        if not library.has_float32_scales(self.trt):
+        if grid.block or not library.has_float32_scales(self.trt):
             info = torch.finfo(real)
             scale = scale.clamp(info.tiny * info.eps, info.max).to(real)
         options: dict[str, Handle] = {} if grid.axis is None else {"axis": grid.axis}
@@ -368,10 +368,18 @@ class TensorRTBuilder(Builder["ITensor", "TensorRTBuilder"]):
         return x.handle
 
     def avg_pool(self, x: Value, window: Window, count_padding: bool) -> ITensor:
-        if count_padding and window.before != window.after:  # TensorRT counts only even padding.
+        if not count_padding and any(window.before + window.after):  # It may count it anyway.
+            net, counts = Network(self), window.counts(x.shape[2:])
+            one = net.constant(torch.ones([1] * x.rank, dtype=x.dtype))
+            ones = net.emit(self.expand, (1, 1, *x.shape[2:]), one, [1, 1, *self._sizes(x)[2:]])
+            means, shares = (
+                net.emit(self.avg_pool, (*y.shape[:2], *counts), y, window, True) for y in (x, ones)
+            )
+            return net.binary("div", means, shares).handle
+        if window.before != window.after:  # TensorRT counts only even padding.
             x, none = Network(self).pad(x, window.before, window.after, 0), (0,) * (x.rank - 2)
             window = dataclasses.replace(window, before=none, after=none)
-        return self._pool("AVERAGE", x, window, average_count_excludes_padding=not count_padding)
+        return self._pool("AVERAGE", x, window, average_count_excludes_padding=False)
 
     def _shaped(
         self, kind: str, x: Value, attribute: str, shape: Sequence[_Dim], **more: Handle

@@ -2,6 +2,7 @@
 
 import bisect
 import dataclasses
+import functools
 import logging
 import threading
 from collections.abc import Sequence
@@ -11,9 +12,11 @@ from typing import ClassVar
 
 import torch
 from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from qfx.converters import build
 from qfx.converters.builder import output_names
+from qfx.engines import precisions, wrappers
 from qfx.engines.base import Engine, EngineFailure
 from qfx.engines.cache import cached, fingerprint
 from qfx.engines.tensorrt import binding as library
@@ -21,15 +24,20 @@ from qfx.engines.tensorrt import profile as profiles
 from qfx.engines.tensorrt.builder import TensorRTBuilder, has_kernel
 from qfx.engines.tensorrt.profile import Profile, Request
 from qfx.engines.tensorrt.runner import Context, check_not_capturing
+from qfx.engines.wrappers.raced import Raced
+from qfx.engines.wrappers.replayed import Replayed
 from qfx.errors import Error, warn
 from qfx.formats.atomic import PathLike
 from qfx.ir import qdq
 from qfx.ir.edit import operand, results_of, value_of
 from qfx.ir.grid import Grid
+from qfx.ir.layers import quantized_layers
 from qfx.ir.module import Module
+from qfx.ir.origin import describe
+from qfx.ir.roles import is_product, role_of
 from qfx.ir.types import Handle
 
-_PRECISIONS = {"float32": None, "float16": torch.float16, "bfloat16": torch.bfloat16}
+_INSTEAD = "Use `engine='triton'`, or the package `tensorrt`."
 _UNUSED_PROFILE = (
     "`profile` has no effect, and each shape gets an engine of its own: the graph's sizes are "
     "fixed, or TensorRT cannot run all of it when they vary. `qfx.export` names the ops at fault."
@@ -43,23 +51,21 @@ class _Options:
 
     Attributes:
         precision: "float16" or "bfloat16" runs all work that is not in int8 in that type. With
-            "float32", each tensor keeps the type that it has in the graph.
+            "float32", each tensor keeps the type that it has in the graph. So it does by default
+            in a file. Otherwise the check chooses.
         profile: The least, the usual and the greatest batch size, or a dict from an input's name
             to those three shapes.
         optimization_level: From 0, the quickest build, to 5, the widest search for kernels.
         package: "tensorrt" or "tensorrt-rtx". By default, the one that is installed.
     """
 
-    precision: str = "float32"
+    precision: str | None = None
     profile: Request | None = None
     optimization_level: int = 3
     package: str | None = None
 
     def __post_init__(self) -> None:
-        if self.precision not in tuple(_PRECISIONS):
-            raise Error(
-                f"tensorrt's precision is one of {list(_PRECISIONS)}, not {self.precision!r}."
-            )
+        precisions.check_name("tensorrt", self.precision)
         if type(self.optimization_level) is not int or not 0 <= self.optimization_level <= 5:
             raise Error(f"`optimization_level` is from 0 to 5, not {self.optimization_level!r}.")
         library.load(self.package)
@@ -69,10 +75,22 @@ class _Options:
         return library.load(self.package)
 
     def builder(self) -> TensorRTBuilder:
-        return TensorRTBuilder(self.trt, _PRECISIONS[self.precision])
+        return TensorRTBuilder(self.trt, precisions.narrowed(self.precision))
 
     def check(self, graph: Module) -> None:
         profiles.check(graph, graph.signature, self.profile)
+        if not library.is_early_rtx(self.trt):
+            return
+        convs = (x for x in quantized_layers(graph) if str(role_of(x)).startswith("conv"))
+        if conv := next((x for x in convs if qdq.format_in(operand(x)).integer), None):
+            raise Error(
+                f"tensorrt-rtx before 1.7 has no int8 conv, as {describe(conv)} is. {_INSTEAD}"
+            )
+        narrows = self.precision is None and any(map(qdq.is_qdq, graph.graph.nodes))
+        products = (x for x in graph.graph.nodes if is_product(x))
+        wide = any(value_of(x).dtype == torch.float32 for x in products)
+        if wide and not (narrows or precisions.narrowed(self.precision)):
+            warn(f"tensorrt-rtx before 1.7 multiplies float32 as TF32, in 11 bits. {_INSTEAD}")
 
     def configure(self, config: Handle) -> None:
         config.builder_optimization_level = self.optimization_level
@@ -140,13 +158,21 @@ class TensorRT(_Options, Engine):
     Attributes:
         gpu: The GPU's index. By default, PyTorch's current one.
         cache_dir: A folder that keeps built engines for other processes.
+        replay: Whether an engine for one shape is replayed as a CUDA graph.
+        verify: Whether each program's first results are compared with the graph's.
     """
 
     gpu: int | None = None
     cache_dir: PathLike | None = None
+    replay: bool = True
+    verify: bool = True
 
     name = "tensorrt"
-    static_shapes = 0
+
+    @property
+    def static_shapes(self) -> int:  # type: ignore[override]
+        """An engine for one shape is the fastest, but each has its own copy of the weights."""
+        return 2 if self.profile is None else 0
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -163,6 +189,30 @@ class TensorRT(_Options, Engine):
         if self.gpu is None or self.gpu not in range(torch.cuda.device_count()):
             raise Error(f"`gpu` is from 0 to {torch.cuda.device_count() - 1}, not {self.gpu!r}.")
         return torch.device("cuda", self.gpu)
+
+    def check(self, graph: Module) -> None:
+        if library.refuses(self.trt, self.device()):
+            raise Error(f"tensorrt-rtx does not run on an H100 since 1.7. {_INSTEAD}")
+        super().check(graph)
+
+    def narrower(self, part: GraphModule) -> list[str]:
+        return ["float16"] if self.device().type == "cuda" else []
+
+    def program(self, part: GraphModule) -> wrappers.Program:
+        program = super().program(part)
+        if self.device().type != "cuda" or not self.verify:
+            return program
+        return Raced(program, part, self.name, functools.partial(self._replayed, part))
+
+    def _unchecked(self, part: GraphModule) -> wrappers.Program:
+        return self._replayed(part, super()._unchecked(part))
+
+    def _replayed(self, part: GraphModule, program: wrappers.Program) -> wrappers.Program:
+        """Each recording needs working memory of its own, so one shape is all that it may have."""
+        varies = any(has_free_symbols(value_of(x)) for x in part.graph.find_nodes(op="placeholder"))
+        if varies or not self.replay or self.device().type != "cuda":
+            return program
+        return Replayed(program, self.device())
 
     def why_in_float(self, layer: Node) -> str | None:
         """Integers that it does not take are an error of the builder's."""

@@ -1,6 +1,5 @@
 """Running a serialized TensorRT engine on PyTorch's tensors and streams."""
 
-import weakref
 from collections.abc import Mapping
 from types import ModuleType
 
@@ -8,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.cuda import Stream
 
+from qfx.engines.streams import OwnStream
 from qfx.engines.tensorrt import binding as library
-from qfx.errors import Error
+from qfx.errors import EngineFailure, Error
 from qfx.ir.types import Handle
 
 _Shapes = dict[str, tuple[int, ...]]
@@ -28,31 +28,26 @@ def check_not_capturing() -> None:
 class Context:
     """An engine and its working memory. It queues one call at a time, without waiting for it.
 
-    Calls run on a stream of its own: on the default stream TensorRT would wait for each, and on
-    two streams they would use the working memory at once. That stream waits for the caller's, and
-    the caller's for it, so PyTorch's allocator can reuse a tensor as it does after any other op.
-
     Attributes:
         captured: The execution contexts that CUDA graphs replay, which must not change or go.
     """
 
     def __init__(self, trt: ModuleType, serialized: bytes, device: torch.device) -> None:
-        self._device, self._stream = device, Stream(device)
+        self._device, self._stream = device, OwnStream(device)
         self.captured: list[object] = []
         with torch.cuda.device(device), library.errors() as errors:
             self._runtime = trt.Runtime(library.logger(trt))  # It must outlive the engine.
             self._engine = engine = self._runtime.deserialize_cuda_engine(serialized)
             self._renew(errors)
         self._names = {engine.get_tensor_name(i) for i in range(engine.num_io_tensors)}
-        weakref.finalize(self, self._stream.synchronize).atexit = False
 
     def _renew(self, errors: library.Errors) -> None:
         context: Handle = None if self._engine is None else self._engine.create_execution_context()
         if context is None:
             gpu = torch.cuda.get_device_name(self._device)
-            raise Error(
+            raise EngineFailure(
                 f"TensorRT could not load the engine on {gpu}: {errors}. "
-                "Free some GPU memory, narrow `profile`, or try the other `package`."
+                "Free some GPU memory, narrow `profile`, or use `engine='triton'`."
             )
         self._context = context
         self._shapes: _Shapes | None = None
@@ -75,11 +70,10 @@ class Context:
             else:
                 if self.captured and self.captured[-1] is self._context:
                     self._renew(errors)
-                self._stream.wait_stream(caller)
-                done = self._enqueue(shapes, {**inputs, **outputs}, self._stream)
-                caller.wait_stream(self._stream)
+                with self._stream.after_the_callers() as stream:
+                    done = self._enqueue(shapes, {**inputs, **outputs}, stream)
         if not done:
-            raise Error(f"TensorRT could not run the engine: {errors}. Check the inputs' shapes.")
+            raise EngineFailure(f"TensorRT could not run the part that holds it: {errors}")
 
     def _enqueue(self, shapes: _Shapes, tensors: Mapping[str, Tensor], stream: Stream) -> bool:
         context, changed = self._context, {} if shapes == self._shapes else shapes

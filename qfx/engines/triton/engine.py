@@ -1,22 +1,19 @@
 """The triton engine: its options, and the wrappers that make its programs."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 
 import torch
 import triton
 from torch.fx import GraphModule, Node
 
+from qfx.engines import precisions
 from qfx.engines.base import Engine
 from qfx.engines.triton import ops
 from qfx.engines.triton.gpu import Gpu
-from qfx.engines.triton.precisions import attempts
 from qfx.engines.triton.programs import Compiler, fused_graph
-from qfx.engines.verify import Rounding
 from qfx.engines.wrappers import Program
 from qfx.engines.wrappers.by_shape import ByShape
-from qfx.engines.wrappers.checked import Attempt, Checked
 from qfx.engines.wrappers.replayed import Replayed
 from qfx.engines.wrappers.writing import Writing, writes_of
 from qfx.errors import Error
@@ -28,8 +25,6 @@ from qfx.ir.layers import quantized_layers
 from qfx.ir.module import Module
 from qfx.ir.origin import describe
 from qfx.passes.fuse.fuse_layers import why_unfused
-
-_PRECISIONS = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -56,10 +51,11 @@ class Triton(Engine):
 
     name = "triton"
     static_shapes = 0
+    has_safeguards = True
+    narrows_everything = False
 
     def __post_init__(self) -> None:
-        if self.precision not in (None, *_PRECISIONS):
-            raise Error(f"triton's precision is one of {[*_PRECISIONS]}, not {self.precision!r}.")
+        precisions.check_name(self.name, self.precision)
         if self.gpu is None and torch.cuda.is_available():
             object.__setattr__(self, "gpu", torch.cuda.current_device())
 
@@ -98,14 +94,14 @@ class Triton(Engine):
     def program(self, part: GraphModule) -> Program:
         if writes_of(part):
             return Writing(part, self.program)
-        dtype, make = _PRECISIONS[self.precision or "float32"], functools.partial(self._in, part)
-        if not self.verify:
-            return make(dtype)
-        if self.precision:
-            return Checked(part, self.name, [Attempt(make(dtype), Rounding(dtype))])
-        return Checked(part, self.name, attempts(part, Gpu.of(self.device()), make))
+        return super().program(part)
 
-    def _in(self, part: GraphModule, precision: torch.dtype) -> Program:
+    def narrower(self, part: GraphModule) -> list[str]:
+        """The interpreter's casts to bfloat16 do not round."""
+        return ["float16"] if Gpu.of(self.device()).interpreted else ["float16", "bfloat16"]
+
+    def _unchecked(self, part: GraphModule) -> Program:
+        precision = precisions.DTYPES[self.precision or "float32"]
         device = self.device()
         inductor = device.type == "cuda" if self.inductor is None else self.inductor
         program = ByShape(Compiler(part, device, precision, inductor, self.tune))

@@ -19,6 +19,7 @@ from qfx.engines.wrappers import Program
 from qfx.engines.wrappers.checked import is_recording
 from qfx.errors import EngineFailure, Error, progress, summary
 from qfx.ir.edit import add_call, results_of, value_of
+from qfx.ir.layers import compressed_layers
 from qfx.ir.shapes import inferred
 from qfx.passes.fuse.recode import recode, without_negative_zero
 
@@ -28,8 +29,8 @@ def fused_graph(part: GraphModule, gpu: Gpu, precision: torch.dtype) -> GraphMod
     graph = GraphModule(part, copy.deepcopy(part.graph))
     if torch.float8_e4m3fnuz in gpu.formats:
         recode(graph, without_negative_zero)
-    steps = [passes.HoistQuantize(), passes.KeepNaN(), passes.FuseLayers(), passes.JoinLayers()]
-    steps += [passes.FuseAttention(), passes.FuseNorms()]
+    steps = [passes.HoistQuantize(), passes.KeepNaN(floats=bool(compressed_layers(graph)))]
+    steps += [passes.FuseLayers(), passes.JoinLayers(), passes.FuseAttention(), passes.FuseNorms()]
     if precision != torch.float32:
         steps.append(passes.NarrowFloats(precision))
     for step in steps:

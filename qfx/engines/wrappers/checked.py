@@ -4,7 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ from qfx.errors import EngineFailure, warn
 from qfx.ir.edit import is_random, value_of
 from qfx.ir.origin import describe
 
+_Key = tuple[Hashable, bool]
 _SHAPES = 3  # A program with dynamic shapes chooses its kernels for each.
 
 
@@ -60,10 +61,9 @@ class Checked:
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
         attempt = self._attempts[0]
         try:
-            outputs = attempt.program(*inputs)
-            if self._to_check > 0:
-                self._check(attempt, inputs, outputs)
-            return outputs
+            if self._to_check > 0 and (key := self._key(inputs)):
+                return self._checking(attempt, inputs, key)
+            return attempt.program(*inputs)
         except EngineFailure as failure:
             if attempt is self._attempts[-1]:
                 raise
@@ -73,24 +73,39 @@ class Checked:
                 self._to_check, self._checked = self._shapes, set()
         return self(*inputs)
 
-    def _check(self, attempt: Attempt, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-        """A warm-up does not use up a check, and nor do inputs that show nothing."""
+    def _key(self, inputs: Sequence[Tensor]) -> _Key | None:
+        """The shapes, and whether the call is a warm-up, unless it would show nothing new."""
         shapes = tuple(x.shape for x in inputs)
         if (shapes, False) in self._checked or is_recording(inputs):
-            return
+            return None
         key = shapes, all(map(is_constant, inputs))
         if key in self._checked or any(x.is_floating_point() and x.isnan().any() for x in inputs):
-            return
+            return None
+        return key
+
+    def _checking(self, attempt: Attempt, inputs: Sequence[Tensor], key: _Key) -> Sequence[Tensor]:
+        """A warm-up does not use up a check, and nor do inputs that the graph makes NaN of."""
         # No CUDA graph is recorded while this lock is held.
-        with forking.compiling if any(x.is_cuda for x in inputs) else contextlib.nullcontext():
-            try:
-                if risk := attempt.risk(inputs):
-                    raise EngineFailure(risk)
-                sqnr = unexplained_sqnr(self._part, inputs, outputs, attempt.rounding)
-            except torch.OutOfMemoryError:
-                self._checked.add(key)
-                warn(f"{self._engine}'s result is not checked, as the GPU has no room for that.")
-                return
+        lock = forking.compiling if any(x.is_cuda for x in inputs) else contextlib.nullcontext()
+        with lock, self._if_there_is_room(key):
+            if risk := attempt.risk(inputs):
+                raise EngineFailure(risk)
+        outputs = attempt.program(*inputs)
+        with lock, self._if_there_is_room(key):
+            self._judge(
+                attempt, key, unexplained_sqnr(self._part, inputs, outputs, attempt.rounding)
+            )
+        return outputs
+
+    @contextlib.contextmanager
+    def _if_there_is_room(self, key: _Key) -> Iterator[None]:
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            self._checked.add(key)
+            warn(f"{self._engine}'s result is not checked, as the GPU has no room for that.")
+
+    def _judge(self, attempt: Attempt, key: _Key, sqnr: float | None) -> None:
         if sqnr is None:
             self._checked.add(key)
             self._to_check -= not key[1] or len(self._checked) > _SHAPES

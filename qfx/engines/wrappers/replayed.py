@@ -34,11 +34,12 @@ class Replayed:
     take turns, on the host and on the GPU, and each copies its inputs in and its results out.
 
     Attributes:
+        current: The program that it records.
         remarks: Why the program cannot be recorded, once that is known.
     """
 
     def __init__(self, program: Program, device: torch.device) -> None:
-        self._program, self._device, self._lock = program, device, threading.Lock()
+        self.current, self._device, self._lock = program, device, threading.Lock()
         self._recordings = collections.OrderedDict[Hashable, _Recording]()
         self._misses = collections.deque[Hashable](maxlen=_RECENT_MISSES)
         self._callers, self._largest = _Callers(), 0
@@ -53,7 +54,7 @@ class Replayed:
             with torch.cuda.device(self._device):
                 return self(*inputs)
         if self.remarks or torch.cuda.is_current_stream_capturing():
-            return self._program(*inputs)
+            return self.current(*inputs)
         shapes, caller = tuple([x.shape for x in inputs]), threading.get_ident()
         self._callers.left[caller] = None
         with self._lock:
@@ -61,7 +62,7 @@ class Replayed:
                 if recording := self._recordings.get(shapes):
                     self._recordings.move_to_end(shapes)
                     return self._replay(recording, inputs)
-                outputs = self._program(*inputs)
+                outputs = self.current(*inputs)
                 due = self._callers.are_quiet() and shapes in self._misses
                 due = due and any(x.numel() for x in inputs)
                 # Other modules' compiles, checks and recordings hold this, and would be disturbed.
@@ -95,7 +96,7 @@ class Replayed:
         with torch.cuda.stream(self._own_stream), torch.inference_mode(False):
             try:
                 with _refusing_to_wait(), torch.no_grad():
-                    self._program(*inputs)  # Libraries make a workspace for each stream.
+                    self.current(*inputs)  # Libraries make a workspace for each stream.
                     self._recordings[shapes] = self._recorded(inputs)
             except torch.OutOfMemoryError:
                 self._misses.clear()
@@ -112,7 +113,7 @@ class Replayed:
         )
         try:
             inputs = [torch.empty_like(x, memory_format=torch.contiguous_format) for x in like]
-            outputs = self._program(*inputs)
+            outputs = self.current(*inputs)
         finally:
             graph.capture_end()
         return _Recording(graph, list(map(_unowned, inputs)), list(map(_unowned, outputs)))

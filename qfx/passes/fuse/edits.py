@@ -11,7 +11,6 @@ from qfx.ir import qdq
 from qfx.ir.edit import (
     add_call,
     add_constant,
-    constant_of,
     is_float,
     is_pure,
     literal,
@@ -116,17 +115,6 @@ def plain_grid(node: object) -> Grid | None:
     """The grid of a Q or a DQ, if it has 8 bits and one scale, which is known."""
     grid = Grid.of(node) if isinstance(node, Node) and qdq.is_qdq(node) else None
     return grid if grid and grid.axis is None and grid.format.bits == 8 else None
-
-
-def known_value(node: object) -> Tensor | None:
-    """A constant, also behind a Q or a DQ, as unfolded weights and integer biases are."""
-    if not (isinstance(node, Node) and qdq.is_qdq(node)):
-        return constant_of(node)
-    given = [known_value(x) if isinstance(x, Node) else x for x in node.args]
-    if any(new is None and old is not None for new, old in zip(given, node.args, strict=True)):
-        return None
-    assert callable(node.target)
-    return node.target(*given, **node.kwargs)
 
 
 def rounded(before: Node, x: Node, grid: Grid) -> Node:

@@ -9,10 +9,11 @@ from torch.fx import GraphModule
 from qfx.ir import qdq, shapes
 from qfx.ir.edit import operand, prune, value_of
 from qfx.ir.grid import Grid
+from qfx.ir.layers import known_value
 from qfx.ir.origin import name_of
 from qfx.ir.pairs import add_dequantize, add_parameters
 from qfx.ir.roles import is_lookup
-from qfx.passes.fuse.edits import known_value, rounded
+from qfx.passes.fuse.edits import rounded
 
 
 def signed(grid: Grid) -> Grid | None:

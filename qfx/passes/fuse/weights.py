@@ -12,8 +12,8 @@ from torch.fx import Node
 from qfx.ir.edit import arguments, operand, value_of
 from qfx.ir.formats import UINT4, format_of
 from qfx.ir.grid import Grid
+from qfx.ir.layers import known_value
 from qfx.ir.roles import channel_axis, role_of
-from qfx.passes.fuse.edits import known_value
 
 _LEAST_BLOCK = 16
 

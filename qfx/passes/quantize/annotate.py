@@ -10,6 +10,7 @@ from torch.fx import GraphModule, Node
 from qfx.errors import Error
 from qfx.ir.annotations import annotate_for_target, annotation_of, reason_of, set_reason
 from qfx.ir.edit import constant_of, is_float, nodes_in, operand, readers, value_of
+from qfx.ir.layers import why_scores_in_float
 from qfx.ir.masks import masked_scores
 from qfx.ir.module import Module
 from qfx.ir.origin import Pattern
@@ -136,10 +137,13 @@ def _fused_in_float(graph: GraphModule, target: Target) -> set[Node]:
         return set()
     if target.attention == "float":
         return attention_products(graph.graph)
+    whole = [node for node in graph.graph.nodes if role_of(node) == "attention"]
     if isinstance(graph, Module) and graph.signature.state:  # Engines fuse it with its cache.
-        whole = (node for node in graph.graph.nodes if role_of(node) == "attention")
         return {*whole, *attention_products(graph.graph)}
-    return attention_products(graph.graph, with_scores=False)
+    return {
+        *filter(why_scores_in_float, whole),
+        *attention_products(graph.graph, with_scores=False),
+    }
 
 
 def _operands(node: Node) -> dict[int, list[Node]]:

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import copy
+import dataclasses
 import os
 import subprocess
 import sys
@@ -222,11 +223,15 @@ def test_a_layer_without_a_kernel_is_named_and_is_right(target, reason):
     assert qfx.inspect(fast).executed_int8_share == 0
 
 
+FNUZ = qfx.Spec(dtype=torch.float8_e4m3fnuz)
+MI300 = dataclasses.replace(qfx.get_target("gpu-fp8"), activation=FNUZ, weight=FNUZ)
+
+
 @pytest.mark.parametrize(
     "architecture, target, remedy",
     [
         ("sm_80", "gpu-fp8", "'gpu'"),
-        ("sm_90", "migraphx-fp8", "'gpu-fp8'"),
+        ("sm_90", MI300, "'gpu-fp8'"),
         ("sm_75", "gpu", "tensorrt"),
     ],
 )

@@ -1,0 +1,105 @@
+"""What a graph does with NaN, an index out of range or a large integer, and engines would not."""
+
+import copy
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from qfx.engines.base import Engine
+from qfx.engines.safeguards import indices, integers
+from qfx.engines.wrappers import Program
+from qfx.ir import nan
+from qfx.ir.edit import add_call, results_of, value_of
+from qfx.ir.module import Module
+from qfx.ir.run import run
+from qfx.ir.shapes import complete
+from qfx.ir.types import Runtime
+
+aten = torch.ops.aten
+
+
+class LargeIntegers(Exception):
+    """A call has integers that the engine would round, and needs an `exact` plan."""
+
+
+class Safeguards:
+    """Edits a graph before an engine gets it, and stands around each call.
+
+    On the CPU it looks at the inputs. What only the graph's own values show becomes its first
+    output, the alarm. Nothing may wait for a GPU, so there the graph does all the work.
+
+    Attributes:
+        in_pytorch: The nodes that the engine would get wrong, with the reasons.
+        alarms: How many outputs were put before the graph's own, which is 0 or 1.
+    """
+
+    def __init__(self, graph: Module, engine: Engine, exact: bool = False) -> None:
+        self._plain = Module(graph, copy.deepcopy(graph.graph))
+        self._on_host, inexact = engine.device().type == "cpu", engine.inexact_integers
+        inputs = list(graph.graph.find_nodes(op="placeholder"))
+        self._ranges, self._floats = list[tuple[int, int, int]](), list[int]()
+        self.alarms, self.in_pytorch, self._rounds_integers = 0, dict[Node, str](), False
+        if engine.has_safeguards:
+            return
+        state = [inputs[i] for i, _ in graph.signature.state]
+        floats = [x for x in inputs if nan.may_be_in(x) and x not in state]
+        unexpected = [x for x in floats if self._on_host and not nan.is_expected_in(x)]
+        self._floats = list(map(inputs.index, unexpected))
+        if unexpected != floats:
+            nan.keep_nan(graph, floats=not self._on_host)
+        limits = {x: rows for x in inputs if self._on_host and (rows := indices.limit(x))}
+        exact = exact or not self._on_host or integers.has_large_constant(graph, inexact)
+        self._rounds_integers = bool(inexact) and not exact
+        alarms = [] if exact else integers.alarms(graph, inexact)
+        self._raise_on(graph, alarms + indices.clamp(graph, checked=limits))
+        complete(graph)
+        if exact:
+            self.in_pytorch = integers.at_risk(graph, inexact, limits, not self._on_host)
+        for i, x in enumerate(inputs):
+            if x in limits:
+                self._ranges.append((i, 0, limits[x] - 1))
+            elif not exact and value_of(x).dtype in inexact:
+                self._ranges.append((i, -integers.LARGEST, integers.LARGEST))
+
+    def _raise_on(self, graph: Module, alarms: Sequence[Node]) -> None:
+        end, found = graph.graph.output_node(), None
+        for alarm in alarms:
+            found = add_call(end, aten.logical_or.default, found, alarm) if found else alarm
+        if found:
+            self.alarms, end.args = 1, ([found, *results_of(graph)],)
+
+    def __call__(self, program: Program, *inputs: Tensor) -> Sequence[Runtime]:
+        if not self.are_ordinary(inputs):
+            return self._in_pytorch(inputs, alarm=not self._are_in_range(inputs))
+        outputs = program(*inputs)
+        if not self.alarms:
+            return outputs
+        if not self._on_host:  # As PyTorch's own kernels do.
+            torch._assert_async(~outputs[0], "qfx: an index is out of range")
+        elif outputs[0]:
+            return self._in_pytorch(inputs, alarm=True)
+        return outputs[1:]
+
+    def are_ordinary(self, inputs: Sequence[Tensor]) -> bool:
+        """The last inputs may be left out, if they are state."""
+        return self._are_in_range(inputs) and not any(nan.is_in(inputs[i]) for i in self._floats)
+
+    def _are_in_range(self, inputs: Sequence[Tensor]) -> bool:
+        for i, low, high in self._ranges:
+            if i < len(inputs) and inputs[i].numel():
+                least, most = inputs[i].aminmax()
+                if int(least) < low or int(most) > high:
+                    return False
+        return True
+
+    @torch.no_grad()
+    def _in_pytorch(self, inputs: Sequence[Tensor], alarm: bool) -> Sequence[Runtime]:
+        """It keeps NaN, and names a bad index. An alarm without one was for a large integer."""
+        graph = Module(self._plain, copy.deepcopy(self._plain.graph))
+        nan.keep_nan(graph)
+        outputs = run(graph, inputs, indices.checking)
+        if alarm and self._rounds_integers:
+            raise LargeIntegers
+        return outputs
