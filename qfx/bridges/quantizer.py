@@ -1,6 +1,7 @@
 """A target as a torchao Quantizer."""
 
 import copy
+import math
 import traceback
 
 import torch
@@ -12,6 +13,9 @@ from qfx.ir import shapes
 from qfx.ir.annotations import annotation_of, groups_of, input_edges, output_point
 from qfx.ir.edit import (
     add_call,
+    add_constant,
+    arguments,
+    attribute,
     constant_of,
     is_mutation,
     nodes_in,
@@ -38,6 +42,7 @@ from torchao.quantization.pt2e import quantizer as ao  # noqa: E402
 from qfx.bridges.observers import their_spec  # noqa: E402
 
 aten = torch.ops.aten
+_TORCHAOS_EPS = 1e-5
 # `prepare_qat_pt2e` trains these as one with a batch norm, and `convert_pt2e` folds it.
 _FOLDED = (
     aten.conv1d.default,
@@ -73,6 +78,8 @@ class Quantizer(ao.Quantizer):
 
     def transform_for_annotation(self, model: GraphModule) -> GraphModule:
         """The target's rewrites fold weights, so a graph that is to be trained gets none."""
+        if _training():
+            _keep_eps(model)
         marked = any(KEY in node.meta for node in model.graph.nodes)
         if not (_training() or marked) and remove_local_mutation(model.graph):
             for step in rewrites(self.target, reorder=False):  # Reports could not tell.
@@ -127,6 +134,27 @@ def _training() -> bool:
     """torchao does not tell a quantizer which of its two flows is calling."""
     flow = quantize_pt2e.prepare_qat_pt2e.__code__
     return any(frame.f_code is flow for frame, _ in traceback.walk_stack(None))
+
+
+def _keep_eps(model: GraphModule) -> None:
+    """batch_norm(x, mean, var, eps)  →  batch_norm(k × x, k × mean, k² × var, k² × eps)
+
+    torchao gives every batch norm its own eps, and this `k` makes that the right one.
+    """
+    scaled: dict[object, Node] = {}
+    for norm in model.graph.find_nodes(op="call_function", target=aten.batch_norm.default):
+        given = arguments(norm)
+        if not (eps := given["eps"]) or eps == _TORCHAOS_EPS:
+            continue
+        factor = math.sqrt(_TORCHAOS_EPS / eps)
+        given["input"] = add_call(norm, aten.mul.Tensor, given["input"], factor)
+        for name, power in (("running_mean", 1), ("running_var", 2)):
+            if (old := given[name]) and old.target not in scaled:
+                new = attribute(model, old) * factor**power  # The model shares the old one.
+                scaled[old.target] = add_constant(norm, f"{old.target}_scaled", new, buffer=True)
+            given[name] = old and scaled[old.target]
+        norm.args, norm.kwargs = tuple((given | {"eps": _TORCHAOS_EPS}).values()), {}
+    model.recompile()
 
 
 def _sketch(model: GraphModule, training: bool) -> tuple[GraphModule, dict[str, str]]:

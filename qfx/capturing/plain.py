@@ -7,7 +7,6 @@ from torch.export import Dim
 
 from qfx.capturing.model import capture
 from qfx.data.calls import Call
-from qfx.ir.edit import nodes_in, prune, value_of
 from qfx.ir.module import Module, device_of
 
 
@@ -26,12 +25,5 @@ def for_plain_calls(graph: Module) -> Module:
     call, dynamic = plain_call(graph), {x.name: x.dynamic for x in graph.signature.inputs}
     axes = {(i, axis): Dim.AUTO for i, name in enumerate(call.kwargs) for axis in dynamic[name]}
     plain = capture(graph, call, dict(axes), batch=False)
-    for node in plain.graph.find_nodes(op="call_function", target=torch.ops.aten.cat.default):
-        node.update_arg(0, [x for x in nodes_in(node.args[0]) if not _is_empty(value_of(x))])
-    prune(plain)
     plain.meta = copy.deepcopy(graph.meta)
     return plain
-
-
-def _is_empty(x: torch.Tensor) -> bool:
-    return any(isinstance(size, int) and size == 0 for size in x.shape)

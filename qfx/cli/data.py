@@ -46,8 +46,8 @@ class Data:
     labels: list[int] | None = None
 
     def __iter__(self) -> Iterator[object]:
-        bar = tqdm(total=len(self.chosen), unit="sample", leave=False, delay=0.5, file=sys.stderr)
-        with bar:
+        style = {"unit": "sample", "leave": False, "delay": 0.5, "disable": None}
+        with tqdm(total=len(self.chosen), file=sys.stderr, **style) as bar:
             for start in range(0, len(self.chosen), self.batch_size):
                 indices = self.chosen[start : start + self.batch_size]
                 padding = self.batch_size - len(indices) if self.whole else 0

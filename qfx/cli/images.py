@@ -77,9 +77,15 @@ def readable(files: list[Path]) -> list[Path]:
 def open_image(path: Path) -> Image.Image:
     """An image as a viewer shows it: upright, in 8-bit RGB, on white where it is transparent."""
     with _opened(path) as file:
-        image = ImageOps.exif_transpose(file)
-    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip and not scale.
-        image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
+        image, wide = ImageOps.exif_transpose(file), file.format == "TIFF" and file.mode == "I"
+    if image.mode.startswith(("I", "F")):  # Grey, which `convert` would clip and not scale.
+        shades = np.asarray(image) / (1 if image.mode == "F" else 2**16 - 1)
+        if wide or not ((shades >= -0.01) & (shades <= 1.01)).all():
+            raise Error(
+                f"{path} has 32-bit or signed pixels, and does not say which value is white. "
+                "Save it in 8 or 16 bits, or as floats from 0 to 1."
+            )
+        image = Image.fromarray((shades * 255).round().clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))

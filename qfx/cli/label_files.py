@@ -81,7 +81,11 @@ def number_in(text: str) -> int | None:
 
 
 def is_label(text: str) -> bool:
-    return number_in(text) is not None or bool(re.match(r"[nN]\d{8}\b", text))
+    return number_in(text) is not None or _is_wordnet_id(text)
+
+
+def _is_wordnet_id(text: str) -> bool:
+    return bool(re.match(r"[nN]\d{8}\b", text))
 
 
 def folded(text: str) -> str:
@@ -154,17 +158,18 @@ def _label_column(body: list[Row], header: list[str], names: int, path: Path) ->
         counters = ([str(i + first) for i in range(len(body))] for first in (0, 1))
         return at == 0 and columns[at] in counters
 
-    found = list(columns)
-    for keep in (
-        lambda at: at < len(header) and _LABEL_HEADER.search(header[at]),
-        lambda at: not counts_rows(at),
-        lambda at: any(map(is_label, columns[at])),
-        lambda at: any(re.match(r"[nN]\d{8}\b", text) for text in columns[at]),
-    ):
-        found = [at for at in found if keep(at)] or found
+    named = [at for at in columns if at < len(header) and _LABEL_HEADER.search(header[at])]
+    found = named or [at for at in columns if not counts_rows(at)] or list(columns)
+    # A class may stand in several columns, as an index, a WordNet id and a name.
+    classes = set(zip(*(columns[at] for at in found), strict=True))
+    alike = all(len(set(columns[at])) == len(classes) for at in found)
+    titled = any(re.search(r"[^\W\d]", text) for text in header)
+    for keep in (is_label, _is_wordnet_id) if alike and (named or not titled) else ():
+        found = [at for at in found if any(map(keep, columns[at]))] or found
     if any(columns[at] != columns[found[0]] for at in found):
-        numbers = " and ".join(str(at + 1) for at in found)
-        raise Error(f"Columns {numbers} of {path} could hold the labels. Head only one 'label'.")
+        titles = dict(enumerate(map(repr, header) if titled else ()))
+        shown = " and ".join(titles.get(at, str(at + 1)) for at in found)
+        raise Error(f"Columns {shown} of {path} could hold the labels. Head only one 'label'.")
     return found[0]
 
 

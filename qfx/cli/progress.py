@@ -1,4 +1,4 @@
-"""A line on standard error that says what a long command is doing."""
+"""A line on standard error that says what a long command is doing, if that is a terminal."""
 
 import contextlib
 import logging
@@ -16,7 +16,7 @@ class _Line(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         options = {"bar_format": "qfx: {desc} [{elapsed}]", "leave": False, "miniters": 0}
-        self.bar = tqdm(file=sys.stderr, delay=_DELAY, mininterval=0, **options)
+        self.bar = tqdm(file=sys.stderr, delay=_DELAY, mininterval=0, disable=None, **options)
 
     def emit(self, record: logging.LogRecord) -> None:
         self.bar.set_description_str(record.getMessage(), refresh=False)

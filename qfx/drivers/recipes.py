@@ -74,7 +74,11 @@ class Recipe:
         edited = usual if self.edit is None else self.edit(usual)
         if isinstance(edited, str) or not isinstance(edited, Iterable):
             raise Error(f"`passes` must return the passes to run, not {edited!r:.80}. {_HINT}")
-        return list(edited)
+        edited = list(edited)
+        # A pass that is put first may need a canonical graph, as those after it do.
+        early = edited[: edited.index(usual[0])] if usual[0] in edited else []
+        needs = any("canonical" in getattr(step, "needs", ()) for step in early)
+        return [passes.Canonicalize(), *edited] if needs else edited
 
     def _usual(self, batches: Batches, exclude: Exclude) -> list[Pass]:
         target, shards, overrides = self.target, self.distributed, resolved(self.overrides)

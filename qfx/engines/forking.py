@@ -3,6 +3,7 @@
 import ctypes
 import os
 import threading
+import time
 import weakref
 
 compiling = threading.RLock()
@@ -11,18 +12,50 @@ compiling = threading.RLock()
 _programs: weakref.WeakSet[object] = weakref.WeakSet()
 
 
+class _Running:
+    """Entered around an engine's own work, by any number of threads. A fork waits for them all,
+    since the child would inherit the engine's locks as they hold them."""
+
+    def __init__(self) -> None:
+        self.door, self._inside = threading.Lock(), list[None]()
+
+    def __enter__(self) -> None:
+        with self.door:
+            self._inside.append(None)
+
+    def __exit__(self, *_: object) -> None:
+        self._inside.pop()
+
+    def close(self) -> None:
+        self.door.acquire()
+        while self._inside:
+            time.sleep(0.001)
+
+
+running = _Running()
+
+
 def owns_threads(program: object) -> None:
     """Never free this object in a child: it would wait for threads that are not there."""
     _programs.add(program)
 
 
+def _before() -> None:
+    compiling.acquire()
+    running.close()
+
+
+def _after() -> None:
+    running.door.release()
+    compiling.release()
+
+
 def _in_child() -> None:
+    running.door.release()
     compiling._at_fork_reinit()  # type: ignore[attr-defined]
     for program in _programs:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(program))
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=compiling.acquire, after_in_parent=compiling.release, after_in_child=_in_child
-    )
+    os.register_at_fork(before=_before, after_in_parent=_after, after_in_child=_in_child)

@@ -56,9 +56,7 @@ def reader_of_padding(graph: GraphModule, size: sympy.Symbol, before: bool) -> N
     """
     scores = masked_scores(graph.graph)
     for node in graph.graph.nodes:
-        if node.op != "call_function" or not isinstance(
-            value_of(node), torch.Tensor | list | tuple
-        ):
+        if not (schema_of(node) and isinstance(value_of(node), torch.Tensor | list | tuple)):
             continue
         if _reads_length(node, size) or (before and _groups_positions(node, size)):
             return node
@@ -88,7 +86,7 @@ def _groups_positions(node: Node, size: sympy.Symbol) -> bool:
 def _mixes_tokens(
     node: Node, x: Node, axis: int, size: sympy.Symbol, scores: set[Node], before: bool
 ) -> bool:
-    op, role, given = op_of(node), role_of(node), arguments(node) if schema_of(node) else {}
+    op, role, given = op_of(node), role_of(node), arguments(node)
     if op in _REGROUPS:
         inner = _elements_after(x, axis)
         return not any(_elements_after(node, own) == inner for own in axes_with(node, size))
@@ -103,17 +101,14 @@ def _mixes_tokens(
         return False
     if role == "softmax" or op in (aten.amax, aten.sum):  # Those two, in attention that is opened.
         return not _is_masked(x, scores)
-    if role == "select":  # From the side that gets no padding.
-        start = given.get("index", given.get("start")) or 0
-        end = given.get("end", 0)
-        return before or not (isinstance(start, int) and start == 0 and _is_count(end))
+    if op is aten.slice and str(value_of(node).shape) == str(value_of(x).shape):
+        return False
+    if role == "select":  # The first token is never padding.
+        start, end = given.get("index", given.get("start")) or 0, given.get("end", 1)
+        return before or start != 0 or end != 1
     if role == "cat":  # Old tokens and new ones.
-        return not all(isinstance(value_of(y).shape[axis], torch.SymInt) for y in node.args[0])
+        return not all(isinstance(value_of(y).shape[axis], torch.SymInt) for y in given["tensors"])
     return op not in (aten.cumsum, aten.index, aten.index_select, aten.gather)
-
-
-def _is_count(end: Runtime) -> bool:
-    return end is None or isinstance(end, Node) or end >= 0
 
 
 def _elements_after(node: Node, axis: int) -> object:

@@ -21,6 +21,7 @@ from qfx.ir.recurrent import RECURRENT
 from qfx.ir.types import Function, Op, Runtime
 
 aten = torch.ops.aten
+_KNOWN = ("aten", "prims", "quantized_decomposed", "torchao", "qfx", "qfx_fused")
 Keywords = Mapping[str, object]
 Shape = Callable[[object], Sequence[int]]
 
@@ -120,7 +121,7 @@ def count(node: Node, shape: Shape, inner: Callable[[Node, Shape], int]) -> int:
         rows = math.prod(shape(node.args[0])[:-1])
         return rows * sum(math.prod(w) for w in weights if len(w) == 2)
     if not (_has_formula(op) or op._can_decompose()):
-        return 0
+        return _as_a_product(node, shape) if is_unknown(node) else 0
     example = functools.partial(_example, shape)
     args, kwargs = map_arg(node.args, example), map_arg(node.kwargs, example)
     if _has_formula(op):
@@ -129,6 +130,25 @@ def count(node: Node, shape: Shape, inner: Callable[[Node, Shape], int]) -> int:
     with _Counter() as counter, contextlib.suppress(RuntimeError, TypeError, IndexError):
         op(*args, **{**kwargs, **({"device": "meta"} if "device" in kwargs else {})})
     return counter.total
+
+
+def is_unknown(node: Node) -> bool:
+    """Whether it is a custom op, which says nothing of its work."""
+    op = node.target
+    if not isinstance(op, torch._ops.OpOverload) or op.namespace in _KNOWN:
+        return False
+    return not (_has_formula(op) or op._can_decompose() or "multiply_adds" in node.meta)
+
+
+def _as_a_product(node: Node, shape: Shape) -> int:
+    """A guess, if an operand has the shape of a matrix between the first one and the result."""
+    tensors = [x for x in (*node.all_input_nodes, node) if torch.is_tensor(value_of(x))]
+    shapes = [shape(x) for x in tensors if value_of(x).ndim > 1]
+    if len(shapes) < 3 or not torch.is_tensor(value_of(node)):
+        return 0
+    first, *weights, result = shapes
+    fitting = [w for w in weights if sorted(w[-2:]) == sorted((first[-1], result[-1]))]
+    return math.prod(result) * first[-1] * len(fitting)
 
 
 def _example(shape: Shape, node: Node) -> Runtime:

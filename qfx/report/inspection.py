@@ -25,7 +25,7 @@ from qfx.ir.partial import Partial
 from qfx.ir.roles import is_lookup, multiply_adds, role_of
 from qfx.ir.shapes import example_shape
 from qfx.ir.state import State
-from qfx.ir.work import bodies_of
+from qfx.ir.work import bodies_of, is_unknown
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Inspection:
     """Counts are for the shapes of the example that the graph was captured on.
 
     Attributes:
-        layers: Every op that has multiply-adds.
+        layers: Every op that has multiply-adds, or may have.
         in_pytorch: The ops that the engine does not run, at those shapes or any seen since.
         partitions: How many separate programs the engine runs. None if the graph is not lowered.
         size: The bytes of all weights.
@@ -82,7 +82,7 @@ class Inspection:
         counts = collections.Counter[str]()
         for layer in self.layers:
             counts[layer.precision] += layer.multiply_adds
-        return {name: count / self.multiply_adds for name, count in counts.most_common()}
+        return {name: count / self.multiply_adds for name, count in counts.most_common() if count}
 
     @property
     def int8_share(self) -> float:
@@ -196,7 +196,10 @@ def inspect(module: nn.Module) -> Inspection:
     names = {node.name for node in left}
     elsewhere = lowered.in_pytorch() if lowered else {}
     left = left | {node: why for node, why in elsewhere.items() if node.name not in names}
-    layers = [x for n in nodes if n.op == "call_function" for x in _products(n, slow.get(n))]
+    calls = (node for node in nodes if node.op == "call_function")
+    layers = [
+        x for n in calls for x in _products(n, slow.get(n)) if x.multiply_adds or is_unknown(n)
+    ]
 
     def executed(kind: str) -> int | None:
         if plan is None:
@@ -206,7 +209,7 @@ def inspect(module: nn.Module) -> Inspection:
     return Inspection(
         getattr(State(graph).target, "name", None),
         lowered.engine.name if lowered else None,
-        tuple(layer for layer in layers if layer.multiply_adds),
+        tuple(layers),
         tuple(_layer(node, reason) for node, reason in left.items()),
         len(plan.parts) if plan else None,
         weight_bytes(graph),
@@ -256,6 +259,7 @@ def _products(node: Node, slow: str | None) -> list[Layer]:
 
 def _layer(node: Node, slow: str | None) -> Layer:
     precision, reason = "float", slow or str(reason_of(node) or "") or None
+    work = multiply_adds(node, example_shape)
     operands = node.args[: 1 if is_lookup(node) else 2 if role_of(node) else 0]
     if (
         not slow
@@ -267,11 +271,13 @@ def _layer(node: Node, slow: str | None) -> Layer:
         precision = f"{formats[-1].name} weights" if is_compressed_layer(node) else widest.name
     elif node.target is fused.LAYER and not slow:
         precision = _fused_precision(node)
+    elif is_unknown(node):
+        guess = "counts as a matrix product" if work else "is not counted"
+        reason = f"qfx does not know this custom op, so its work {guess}"
     elif reason is None and bodies_of(node):
         reason = "qfx does not quantize inside this op. A `while_loop` counts as one round"
     elif reason is None and not is_lookup(node):
         reason = "no pass quantized it" if role_of(node) else "qfx does not quantize this op"
-    work = multiply_adds(node, example_shape)
     return Layer(name_of(node), op_name(node), work, precision, reason)
 
 

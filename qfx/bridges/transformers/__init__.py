@@ -67,10 +67,6 @@ def restore(graph: Module) -> None:
     graph.change_signature(interface=interface)
 
 
-def _has_tokens(given: Mapping[str, object], prefix: str) -> bool:
-    return isinstance(ids := given.get(f"{prefix}input_ids"), Tensor) and ids.ndim == 2
-
-
 def _kind(model: PreTrainedModel, given: Mapping[str, object]) -> type[Decoder] | None:
     """A batch that has a cache of its own, or that turns it off, is captured as it is."""
     if not (model.can_generate() and caches.argument_name(type(model))):
@@ -95,16 +91,15 @@ def _without_cache(
     plain: tuple[str, ...],
     free: Mapping[tuple[str, int], object],
 ) -> Module:
-    given = flat.build(flat.example())
-    rules = defaults.found_in(model, given, "", None) if _has_tokens(given, "") else {}
-    if model.config.is_encoder_decoder or not isinstance(ids := given.get("input_ids"), Tensor):
-        rules.setdefault("attention_mask", "ones")  # Its encoder may have none.
-    elif model.can_generate() and "attention_mask" in plain and "position_ids" in rules:
-        if given.get("position_ids") is None:  # `generate` passes its own, for padded rows.
-            pad, rule = defaults.padding_token(model.config), defaults.RULES[rules["position_ids"]]
-            positions = rule(ids, given["attention_mask"], 0, pad).contiguous()
-            call = Call(call.args, {**call.kwargs, "position_ids": positions})
-            flat, free = Flat(model, call), {("position_ids", 1): Dim.AUTO, **free}
+    given: dict[str, Anything] = flat.build(flat.example())
+    rules = defaults.found_in(model, given)
+    decodes = model.can_generate() and not model.config.is_encoder_decoder
+    if decodes and "attention_mask" in plain and "position_ids" in rules.keys() - plain:
+        pad, rule = defaults.padding_token(model.config), defaults.RULES[rules["position_ids"]]
+        positions = rule(given["input_ids"], given["attention_mask"], 0, pad).contiguous()
+        # `generate` passes its own, which differ for a padded row.
+        call = Call(call.args, {**call.kwargs, "position_ids": positions})
+        flat, free = Flat(model, call), {("position_ids", 1): Dim.AUTO, **free}
     graph = capturing.capture(model, call, _axes(model, call, free))
     output = graph.signature.result.value
     interface = Model(Facts.of(model, output if isinstance(output, type) else tuple, rules), plain)
@@ -130,11 +125,10 @@ def _with_cache(
         raise Error(summary(error)) from error
     prefix = kind.ids.removesuffix("input_ids")
     rules = defaults.found_in(model, own, prefix, caches.argument_name(type(model)))
-    if prefix:  # The encoder's mask.
-        rules |= {"attention_mask": "ones"}
+    rules |= defaults.found_in(model, own) if prefix else {}
     interface = kind(Facts.of(model, type(output), rules), plain)
-    for name in {kind.mask, kind.positions} & interface.parameters - rules.keys():
-        raise Error(f"The model has its own way to make up {name}, which qfx does not know.")
+    if unknown := ({kind.mask, kind.positions} & interface.parameters) - rules.keys():
+        raise Error(f"The model makes up {min(unknown)} in a way that qfx does not know.")
     theirs = interface.unwrap(output.get(interface.cache_name))
     layers: Anything = getattr(theirs, "layers", [None])
     if not all(isinstance(x, DynamicLayer) and getattr(x.keys, "ndim", 0) == 4 for x in layers):

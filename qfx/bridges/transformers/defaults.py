@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from qfx.bridges.transformers import caches
 from qfx.capturing.eval_mode import evaluating
 from qfx.capturing.failure import quiet
 from qfx.capturing.model import close, tolerance_for
@@ -52,14 +53,17 @@ def padding_token(config: Anything) -> int:
 
 
 def found_in(
-    model: Anything, given: Mapping[str, Anything], prefix: str, cache: str | None
+    model: Anything, given: Mapping[str, Anything], prefix: str = "", cache: str | None = None
 ) -> dict[str, str]:
     """The rule for each argument that has one, of those whose names start with `prefix`.
 
     `cache` is the argument for the model's cache, if the graph is to have that.
     """
-    parameters, found = inspect.signature(model.forward).parameters, {}
-    probe = _Probe(model, given, prefix, cache)
+    ids, parameters = given.get(f"{prefix}input_ids"), inspect.signature(model.forward).parameters
+    has_cache = any(given.get(name) is not None for name in caches.NAMES)
+    if has_cache or not (isinstance(ids, Tensor) and ids.ndim == 2):
+        return {f"{prefix}attention_mask": "ones"}
+    probe, found = _Probe(model, given, prefix, cache), {}
     for name, rules in _CANDIDATES.items():
         if prefix + name in parameters and (expected := probe(name, None)):
             # Attention takes another kernel without a mask. The others change no arithmetic.
@@ -76,26 +80,27 @@ def _alike(expected: Sequence[Tensor], actual: Sequence[Tensor], exactly: bool) 
 
 
 class _Probe:
-    """Calls the model on a few tokens of the first row, with a padding token and a gap in the mask."""
+    """Calls the model on the first row, with a padding token in it and a gap in its mask."""
 
     def __init__(
         self, model: Anything, given: Mapping[str, Anything], prefix: str, cache: str | None
     ) -> None:
         self._model, self._prefix, self._cache = model, prefix, cache
-        self._pad, whole = padding_token(model.config), given[prefix + "input_ids"]
-        own = [prefix + name for name in ("input_ids", *_CANDIDATES)]
-        self._others = {k: x for k, x in given.items() if k not in own and k != "use_cache"}
-        if not prefix and tensors_in(self._others):  # Images or labels may be tied to the tokens.
-            self._ids = whole.clone()
-        else:
-            self._others = {k: x[:1] if torch.is_tensor(x) else x for k, x in self._others.items()}
-            self._ids = whole[:1].repeat(1, _TOKENS)[:, :_TOKENS]
+        self._pad, ids = padding_token(model.config), given[prefix + "input_ids"]
+        own = ["use_cache", *(prefix + name for name in ("input_ids", *_CANDIDATES))]
+        self._others = {
+            name: x[:1] if torch.is_tensor(x) and x.shape[:1] == ids.shape[:1] else x
+            for name, x in given.items()
+            if name not in own
+        }
+        tied = not prefix and tensors_in(self._others)  # As images and labels are to the tokens.
+        self._ids = ids[:1].clone() if tied else ids[:1].repeat(1, _TOKENS)[:, :_TOKENS]
         self._ids[:, 0] = self._pad if self._pad >= 0 else self._ids[:, 0]
         self._mask = torch.ones_like(self._ids)
         self._mask[:, 1:2] = 0
 
     def __call__(self, name: str, rule: str | None) -> list[Tensor]:
-        """The results with an argument left out, or made by a rule. None, if the model fails."""
+        """The results with an argument left out, or made by a rule. Empty, if the model fails."""
         try:
             with evaluating(self._model), quiet(), torch.random.fork_rng(devices=[]):
                 if not self._cache:

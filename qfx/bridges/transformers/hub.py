@@ -1,5 +1,7 @@
 """Models and tokenizers by name or folder, for the command. No code from there is run."""
 
+import sys
+
 import torch
 import transformers
 from torch import nn
@@ -12,6 +14,8 @@ _SAFELY = {"trust_remote_code": False}
 
 def load_model(name: str, dtype: torch.dtype, pretrained: bool) -> nn.Module:
     """In the class that its config names, so that it keeps its head."""
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
     try:
         config = transformers.AutoConfig.from_pretrained(name, **_SAFELY)
         cls = getattr(transformers, next(iter(config.architectures or ()), ""), None)
@@ -35,7 +39,7 @@ def load_tokenizer(name: str) -> Anything:
         raise Error(
             f"Cannot load a tokenizer from {name!r}: {summary(error)} Name one with --tokenizer."
         ) from error
-    if tokenizer.pad_token is None:
-        tokenizer.pad_token = tokenizer.eos_token
+    if tokenizer.pad_token is None:  # The mask hides it, so any token will do.
+        tokenizer.pad_token = tokenizer.eos_token or tokenizer.convert_ids_to_tokens(0)
     tokenizer.padding_side = "right"
     return tokenizer

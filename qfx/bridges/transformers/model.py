@@ -56,16 +56,14 @@ class Model(Interface):
     def made_up(self, name: str, ids: Tensor, mask: Tensor | None, old: int = 0) -> Tensor:
         """What the model would compute for an argument that is left out."""
         if (rule := self.facts.defaults.get(name)) is None:
-            raise Error(
-                f"Pass {name}: the model has its own way to make that up, and the graph not."
-            )
+            raise Error(f"The model makes up {name} in a way that the graph cannot. Pass it.")
         mask = ids.new_ones(ids.shape[0], old + ids.shape[1]) if mask is None else mask
         return RULES[rule](ids, mask, old, padding_token(self.facts.config))
 
     def _says_nothing(self, name: str, item: object, given: Mapping[str, Anything]) -> bool:
         if name in self.facts.defaults and isinstance(item, Tensor):
             ids = given.get("input_ids", item)
-            made = self.made_up(name, ids, given.get(_MASK))
+            made = self.made_up(name, ids, item if name == _MASK else given.get(_MASK))
             return made.shape[-1:] == item.shape[-1:] and bool((item == made).all())
         if name == "return_dict":
             return self.facts.output is not None
@@ -142,9 +140,8 @@ class Model(Interface):
 
         def call(*args: object, **kwargs: object) -> object:
             threads.release()
-            threads.hold(
-                output := forward(**dict(zip(own.parameters, args, strict=False)), **kwargs)
-            )
+            kwargs |= dict(zip(own.parameters, args, strict=False))
+            threads.hold(output := forward(**kwargs))
             return output
 
         vars(call)["__signature__"] = own.replace(parameters=kept)

@@ -211,6 +211,7 @@ class Session:
             for name, x in zip(names, tensors, strict=True):
                 bind(name, "cpu", 0, x.detach().numpy().dtype, x.shape, x.data_ptr())
         try:
-            self.session.run_with_iobinding(binding)
+            with forking.running:
+                self.session.run_with_iobinding(binding)
         except RuntimeError as error:
             raise _failure("run", error) from error

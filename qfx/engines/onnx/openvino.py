@@ -32,6 +32,8 @@ from qfx.ir.types import Handle
 
 _PRECISIONS = {"float32": "f32", "bfloat16": "bf16"}
 _PRODUCTS = ("Convolution", "Deconvolution", "FullyConnected", "MatMul", "Subgraph")
+_LAYERS = ("Convolution", "GroupConvolution", "ConvolutionBackpropData", "MatMul")
+_KEPT_SHAPES = 64
 _contiguous_copies = weakref.WeakValueDictionary[object, torch.Tensor]()
 
 
@@ -149,7 +151,9 @@ class OpenVINO(CpuEngine["Program"]):
         core, weights = _core(), {name: _contiguous(x) for name, x in weights.items()}
         try:
             network = _read(core, model, weights)
-            return Program(_compiled(core, network, self._properties()), weights)
+            return Program(
+                _compiled(core, network, _cache_for(network) | self._properties()), weights
+            )
         except RuntimeError as error:
             raise _failure("compile", error) from error
 
@@ -184,7 +188,8 @@ class OpenVINO(CpuEngine["Program"]):
             openvino_state.keep_state(
                 _openvino(), network := _read(core, model, weights), len(state)
             )
-            program = Program(core.compile_model(network, "CPU", self._properties()), weights)
+            properties = _cache_for(network) | self._properties()
+            program = Program(core.compile_model(network, "CPU", properties), weights)
         except RuntimeError as error:
             raise _failure("compile", error) from error
         return program.request
@@ -244,6 +249,13 @@ class OpenVINO(CpuEngine["Program"]):
                 f"openvino computes in float {lost} of the {len(kept)} layers with compressed "
                 "weights, because it chose no kernel for those sizes, and holds them in float."
             )
+
+
+def _cache_for(network: Handle) -> dict[str, object]:
+    """With dynamic shapes it keeps a kernel for each layer and shape, by default 5,000 of a kind."""
+    layers = (op for op in network.get_ops() if op.get_type_name() in _LAYERS)
+    kinds = {str([port.get_partial_shape() for port in op.inputs()]) for op in layers}
+    return {"CPU_RUNTIME_CACHE_CAPACITY": str(_KEPT_SHAPES * max(len(kinds), 2))}
 
 
 def _compiled(core: Handle, network: Handle, properties: dict[str, object]) -> Handle:
@@ -319,20 +331,24 @@ class Program:
 
     def request(self) -> openvino_state.Request:
         """For a program that keeps state."""
-        forking.owns_threads(request := openvino_state.Request(_openvino(), self.compiled, self))
+        with forking.running:
+            request = openvino_state.Request(_openvino(), self.compiled, self)
+        forking.owns_threads(request)
         return request
 
     def __call__(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
         try:
             request = self._idle.get_nowait()
         except queue.Empty:
-            request = self.compiled.create_infer_request()
+            with forking.running:
+                request = self.compiled.create_infer_request()
         try:
             for i, x in enumerate(inputs):
                 request.set_input_tensor(i, self._tensor(x.detach().numpy(), shared_memory=True))
             for i, x in enumerate(outputs):
                 request.set_output_tensor(i, self._tensor(x.numpy(), shared_memory=True))
-            request.infer(share_outputs=True)
+            with forking.running:
+                request.infer(share_outputs=True)
         except RuntimeError as error:  # With dynamic shapes, this is where it chooses kernels.
             raise _failure("run", error) from error
         self._idle.put(request)

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from qfx.converters.builder import Size, Value
 from qfx.converters.network import is_static
+from qfx.engines import forking
 from qfx.engines.base import EngineFailure
 from qfx.engines.onnx.openvino_builder import OpenVinoBuilder
 from qfx.ir.types import Handle
@@ -164,7 +165,8 @@ class Request:
         try:
             for i, x in enumerate(arrays):
                 request.set_input_tensor(i, self._tensor(x, shared_memory=x.size > 0))
-            request.infer(share_outputs=True)
+            with forking.running:
+                request.infer(share_outputs=True)
         except RuntimeError as error:
             cause = str(error).strip().splitlines()[-1][:200]
             raise EngineFailure(f"it could not run the graph so: {cause}") from error

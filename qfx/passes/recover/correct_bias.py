@@ -1,7 +1,6 @@
 """Bias correction."""
 
 import dataclasses
-import functools
 
 import torch
 from torch import Tensor
@@ -87,9 +86,10 @@ class Means:
         self.layer.shift_bias(mean * (1 - 1 / ratio).clamp(min=0))
 
 
-@functools.lru_cache(64)
 def _shares(size: int, kernel: int, stride: int, padding: int, dilation: int) -> Tensor:
     """(place in the window, input position): the share of the windows in which the two meet."""
     starts = torch.arange(0, size + 2 * padding - dilation * (kernel - 1), stride) - padding
     seen = starts[:, None] + torch.arange(kernel) * dilation
-    return (seen == torch.arange(size)[:, None, None]).float().mean(1).T.contiguous()
+    shares = torch.zeros(kernel, size + 2 * padding, dtype=torch.float32)
+    shares.scatter_(1, seen.T + padding, 1.0)
+    return shares[:, padding : padding + size] / len(starts)

@@ -9,7 +9,7 @@ from torch.fx import GraphModule, Node
 
 from qfx.errors import Error
 from qfx.ir.annotations import annotation_of
-from qfx.ir.edit import add_call, arguments, nodes_in, replace, schema_of, value_of
+from qfx.ir.edit import add_call, arguments, nodes_in, operand, replace, schema_of, value_of
 from qfx.ir.mutation import remove_local_mutation, updates_statistics
 from qfx.ir.origin import describe
 from qfx.ir.state import State
@@ -48,6 +48,7 @@ class Canonicalize(Pass):
     lstm_cell, gru_cell, rnn_cell →  two linear layers and the gates
     lstm, gru, rnn                →  linear layers, step by step, if the length is fixed and short
     native batch norm + getitem   →  batch_norm(…)
+    cat([x, empty])               →  cat([x])
     relu6(x)                      →  hardtanh(x, 0, 6)
     view(x, shape)                →  reshape(x, shape), which holds for any memory layout
     torchao's affine Q and DQ     →  our own, if their scales are constant
@@ -89,7 +90,7 @@ class Canonicalize(Pass):
 def respell(graph: GraphModule) -> None:
     """Only those rewrites that add no node, and so change no bit of what any op is given."""
     for node in list(graph.graph.nodes):
-        rewrite = _REWRITES.get(node.target)
+        rewrite = _RENAMINGS.get(node.target) or _REWRITES.get(node.target)
         if rewrite is _named_padding and any(total % 2 for total in _paddings(node)):
             rewrite = None
         if rewrite and (
@@ -176,6 +177,24 @@ def _native_batch_norm(node: Node) -> None:
             replace(user, whole)
 
 
+def _cat(node: Node) -> None:
+    """Engines have no empty tensors, and "the rest" of a tensor is often one."""
+    _rename(aten.cat.default)(node)
+    tensors = nodes_in(node.args[0])
+    kept = [x for x in tensors if not _is_empty(x) or value_of(x).dtype != value_of(node).dtype]
+    if not all(map(_is_empty, kept)):
+        node.update_arg(0, kept)
+
+
+def _empty_write(node: Node) -> None:
+    if _is_empty(operand(node, 1)):
+        _drop(node)
+
+
+def _is_empty(x: Node) -> bool:
+    return any(isinstance(size, int) and size == 0 for size in value_of(x).shape)
+
+
 def _drop(node: Node) -> None:
     if node.users:
         node.replace_all_uses_with(nodes_in(node.args)[0])
@@ -195,6 +214,8 @@ _RENAMINGS: dict[Op, Rewrite] = {
 }
 _REWRITES: dict[Op, Rewrite] = {
     **_RENAMINGS,
+    **dict.fromkeys((aten.cat.default, aten.concat.default, aten.concatenate.default), _cat),
+    aten.slice_scatter.default: _empty_write,
     aten.addmm.default: _addmm,
     aten.baddbmm.default: _product_and_sum,
     aten.einsum.default: einsum_to_matmul,
