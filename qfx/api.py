@@ -36,7 +36,7 @@ from qfx.ir.borrowing import borrowed, own_weights
 from qfx.ir.module import Module, device_of
 from qfx.ir.partial import Partial
 from qfx.ir.state import State
-from qfx.passes.distributed import is_sharded
+from qfx.passes.distributed import is_sharded, merged_ranges
 from qfx.passes.pipeline import apply
 from qfx.passes.quantize.annotate import Exclude, patterns_of
 from qfx.passes.quantize.overrides import Overrides, resolved
@@ -160,6 +160,7 @@ def quantize(
     capture = borrowed(only_ours)(capture_of(model))
     graph = varying.with_capture(model, batches, dynamic_shapes, run, capture=capture)
     own_weights(graph, model)
+    State(graph).input_ranges = merged_ranges(batches.ranges, is_sharded(distributed))
     return graph
 
 
@@ -232,7 +233,7 @@ def lower(
     Args:
         engine: An `Engine` or its name. By default, the engine of the graph's target.
         strict: Whether an op that must stay in PyTorch is an error, and not a warning.
-        check_nan: Whether NaN in an input is an error. Otherwise a Q turns it into a number.
+        check_nan: Whether NaN in an input is an error. Otherwise it comes out as NaN.
         options: The engine's own, such as `threads`. On the CPU, `tune=True` times each program's
             forms in its first call, and also the other engine unless one is named.
     """

@@ -22,6 +22,7 @@ def _roles(names: str) -> frozenset[str]:
 
 _SYMMETRIC = Spec(symmetric=True)
 _PER_CHANNEL = Spec(symmetric=True, bounds=(-127, 127), axis=0)
+_PAIRED = dataclasses.replace(_PER_CHANNEL, observer="paired")
 _ROWS = Spec(dtype=torch.uint8, axis=0)
 _BLOCKS = Spec(dtype=UINT4, block_size=64, observer="search")
 _SYMMETRIC_BLOCKS = dataclasses.replace(_BLOCKS, dtype=INT4, symmetric=True)
@@ -36,6 +37,8 @@ _CPU = Target(
     fused=_roles("relu clamp activation gate"),
     attention="scores",
 )
+
+_PORTABLE = dataclasses.replace(_CPU, name="cpu", weight=_PAIRED)
 
 _POWER_OF_TWO = Spec(symmetric=True, observer="power_of_two")
 
@@ -107,7 +110,7 @@ PRESETS = {
         dataclasses.replace(
             _CPU,
             name="cpu-avx2",
-            weight=dataclasses.replace(_PER_CHANNEL, observer="paired"),
+            weight=_PAIRED,
             operand=dataclasses.replace(_SYMMETRIC, bounds=(-64, 64)),
             attention="open",
         ),
@@ -115,7 +118,7 @@ PRESETS = {
             name="cpu-dynamic",
             engine="onnxruntime",
             activation=Spec(dtype=torch.uint8, dynamic=True),
-            weight=dataclasses.replace(_PER_CHANNEL, observer="paired"),
+            weight=_PAIRED,
             embedding=_ROWS,
             anchors=_roles("linear matmul"),
             int32_bias=False,
@@ -178,11 +181,11 @@ def host_saturates() -> bool:
 
 
 def get_target(target: Target | str) -> Target:
-    """The preset of that name. "cpu" stands for "cpu-vnni" or "cpu-avx2", by this machine."""
+    """The preset of that name. "cpu" is the fastest here whose weights are safe on any CPU."""
     if isinstance(target, Target):
         return target
     if target == "cpu":
-        return PRESETS["cpu-avx2" if host_saturates() else "cpu-vnni"]
+        return PRESETS["cpu-avx2"] if host_saturates() else _PORTABLE
     if not isinstance(target, str) or target not in PRESETS:
         names = ", ".join(map(repr, ["cpu", *PRESETS]))
         raise Error(f"There is no target {target!r}. Use a qfx.Target or one of: {names}.")

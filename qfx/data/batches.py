@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import itertools
+import math
 import os
 from collections.abc import Iterable, Iterator, Mapping
 
@@ -49,6 +50,7 @@ class Batches:
     Attributes:
         look_ahead: Whether to read every batch's shapes before the model is captured.
         purpose: What errors call the data.
+        ranges: The extremes of each input, in the batches that have been read.
     """
 
     def __init__(
@@ -68,7 +70,7 @@ class Batches:
             )
         self._source, self._inputs, self.purpose = source, inputs, purpose
         self._parameters, self._device = Parameters.of(model), device_of(model)
-        self._spool = Spool[Call]()
+        self._spool, self.ranges = Spool[Call](), dict[str, tuple[float, float]]()
         self.look_ahead = isinstance(source, list | tuple)
 
     @staticmethod
@@ -97,17 +99,23 @@ class Batches:
         once = isinstance(self._source, Iterator)
         index = -1
         for index, call in enumerate(self._spooled() if once else map(self._call, self._source)):
-            # A sum is the quickest test, but infinities of both signs also make it NaN.
-            if any(x.sum().isnan() and x.isnan().any() for x in call.tensors()):
-                raise Error(
-                    f"{self.purpose.title()} batch {index} holds NaN. Fix it or leave it out."
-                )
+            for name, x in call.named(self._parameters):
+                if torch.is_tensor(x) and x.numel() and not (x.is_complex() or x.is_quantized):
+                    self._see(name, x, index)
             yield call.map(lambda x: x.to(self._device))
         if index < 0:
             raise Error(
                 f"The {self.purpose} data is empty. Pass at least one batch, and check that a "
                 "generator has not been used up already."
             )
+
+    def _see(self, name: str, x: torch.Tensor, index: int) -> None:
+        low, high = (end.item() for end in (x if x.itemsize > 1 else x.float()).aminmax())
+        if math.isnan(low):
+            raise Error(f"{self.purpose.title()} batch {index} holds NaN. Fix it or leave it out.")
+        if math.isfinite(low) and math.isfinite(high):
+            least, most = self.ranges.get(name, (low, high))
+            self.ranges[name] = min(low, least), max(high, most)
 
     @staticmethod
     def check(index: int, call: Call, signature: Signature) -> None:

@@ -77,6 +77,15 @@ class Call:
     def tensors(self) -> list[torch.Tensor]:
         return tensors_in((self.args, self.kwargs))
 
+    def named(self, parameters: "Parameters") -> list[tuple[str, torch.Tensor]]:
+        """The tensors, by the names that a graph's inputs have."""
+        extra = (f"args[{i}]" for i in range(len(self.args)))
+        given = dict(zip((*parameters.positional, *extra), self.args, strict=False)) | self.kwargs
+        leaves: list[tuple[str, torch.Tensor]] = []
+        for name, item in given.items():
+            Tree.of(item, name, leaves)
+        return leaves
+
 
 @dataclasses.dataclass(frozen=True)
 class Parameters:

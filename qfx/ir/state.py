@@ -1,7 +1,7 @@
 """What passes record about a whole graph."""
 
 from collections.abc import Mapping
-from typing import Generic, TypeVar
+from typing import Generic, TypeVar, cast
 
 from torch.fx import GraphModule
 
@@ -45,6 +45,15 @@ class State:
 
     def __init__(self, graph: GraphModule) -> None:
         self.meta = graph.meta
+
+    @property
+    def input_ranges(self) -> Mapping[str, tuple[float, float]]:
+        """The least and the greatest value that each input had in calibration, by its name."""
+        return cast("Mapping[str, tuple[float, float]]", self.notes.get("input_ranges", {}))
+
+    @input_ranges.setter
+    def input_ranges(self, ranges: Mapping[str, tuple[float, float]]) -> None:
+        self.notes = {**self.notes, "input_ranges": dict(ranges)}
 
     @property
     def engine(self) -> str:

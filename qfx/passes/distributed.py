@@ -1,6 +1,6 @@
 """Combining statistics across the processes of `torch.distributed`, when each has a shard."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 import torch.distributed as dist
@@ -10,6 +10,7 @@ from qfx.errors import Error
 from qfx.observers import Observer
 
 T = TypeVar("T")
+Ranges = Mapping[str, tuple[float, float]]
 
 
 def is_sharded(choice: bool | None) -> bool:
@@ -32,6 +33,12 @@ def summed(tensor: Tensor, sharded: bool) -> Tensor:
         tensor = tensor.contiguous()
         dist.all_reduce(tensor)
     return tensor
+
+
+def merged_ranges(own: Ranges, sharded: bool) -> Ranges:
+    shards = gathered(own, sharded)
+    ends = {name: [x for shard in shards for x in shard.get(name, ())] for name in own}
+    return {name: (min(values), max(values)) for name, values in ends.items()}
 
 
 def check_mergeable(observers: Sequence[Observer]) -> None:

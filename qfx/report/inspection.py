@@ -197,9 +197,8 @@ def inspect(module: nn.Module) -> Inspection:
     elsewhere = lowered.in_pytorch() if lowered else {}
     left = left | {node: why for node, why in elsewhere.items() if node.name not in names}
     calls = (node for node in nodes if node.op == "call_function")
-    layers = [
-        x for n in calls for x in _products(n, slow.get(n)) if x.multiply_adds or is_unknown(n)
-    ]
+    found = ((node, x) for node in calls for x in _products(node, slow.get(node)))
+    layers = [x for node, x in found if x.multiply_adds or is_unknown(node)]
 
     def executed(kind: str) -> int | None:
         if plan is None:

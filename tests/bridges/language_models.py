@@ -41,6 +41,15 @@ _MODELS = {
         hf.BertConfig(**_ONE, id2label={0: "no", 1: "yes"})
     ),
     "roberta": lambda: hf.RobertaModel(hf.RobertaConfig(**_ONE | {"pad_token_id": 1})),
+    "roberta decoder": lambda: hf.RobertaForCausalLM(
+        hf.RobertaConfig(**_ONE | {"pad_token_id": 1}, is_decoder=True)
+    ),
+    "opt": lambda: hf.OPTForCausalLM(
+        hf.OPTConfig(**_ONE, ffn_dim=48, word_embed_proj_dim=32, init_std=0.3)
+    ),
+    "mobilebert": lambda: hf.MobileBertModel(
+        hf.MobileBertConfig(**_ONE, embedding_size=16, intra_bottleneck_size=16)
+    ),
     "t5": lambda: hf.T5ForConditionalGeneration(
         hf.T5Config(
             vocab_size=WORDS,

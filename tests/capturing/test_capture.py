@@ -92,3 +92,20 @@ def test_several_threads_can_capture_at_once():
         graphs = list(pool.map(lambda model: qfx.capture(model, x), models))
     for model, graph in zip(models, graphs, strict=True):
         assert torch.equal(graph(x), model(x))
+
+
+@pytest.mark.parametrize(
+    "function, condition",
+    [
+        (lambda x: x - x.mean(1, keepdim=True) if x.shape[1] > 1 else x, r"shape\[1\] >= 2"),
+        (lambda x: x * 1.001 if x.shape[2] == 1 else x * 1, r"shape\[2\] >= 2"),
+        (lambda x: x.squeeze(2).sum(-1), r"shape\[2\] >= 2"),
+    ],
+)
+def test_a_branch_on_a_size_of_one_is_kept_on_any_axis(function, condition):
+    model, x = Function(function), torch.randn(3, 4, 5)
+    with pytest.warns(qfx.Warning, match=condition):
+        graph = qfx.capture(model, x, dynamic_shapes=([1, 2],))
+    assert torch.equal(graph(x[:1, :2, :3]), model(x[:1, :2, :3]))
+    with pytest.raises(qfx.Error, match=condition):
+        graph(x[:, :1, :1])

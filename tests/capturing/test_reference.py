@@ -8,7 +8,7 @@ from torch.ao.quantization import get_default_qconfig_mapping, quantize_fx
 import qfx
 from qfx.report.noise import Noise
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
+pytestmark = pytest.mark.filterwarnings("ignore:torch.quantize_per", "ignore:Please use quant_min")
 
 
 class Net(nn.Module):

@@ -24,9 +24,17 @@ def test_grey_cmyk_palette_alpha_and_16_bit_images_become_what_a_viewer_shows(tm
         ("palette.gif", red, RED),
         ("clear.png", Image.new("RGBA", (8, 8), (*RED, 0)), (255, 255, 255)),
         ("deep.png", Image.fromarray(np.full((8, 8), 90 * 257, np.uint16)), (90, 90, 90)),
+        ("floats.tif", Image.fromarray(np.full((8, 8), 90 / 255, np.float32)), (90, 90, 90)),
     ]:
         image.save(tmp_path / name)
         assert pixel(tmp_path / name) == expected
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int32])
+def test_an_image_whose_white_is_not_known_is_refused(dtype, tmp_path):
+    Image.fromarray(np.full((8, 8), 90, dtype)).save(tmp_path / "a.tif")
+    with pytest.raises(qfx.Error, match=r"a\.tif .* which value is white"):
+        images.open_image(tmp_path / "a.tif")
 
 
 def test_exif_rotation_is_applied(tmp_path):

@@ -114,6 +114,8 @@ def test_a_list_of_classes_orders_the_folders(tmp_path, text):
         (["x/a.jpg", "y/a.jpg"], "a.jpg 1", "fits both"),
         (["x/a.jpg", "y/a.jpg"], "x/a.jpg 1", "no line for .*a.jpg"),
         (["a.jpg"], "a.jpg,3,4", "Columns 2 and 3"),
+        (["a.jpg", "b.jpg"], "file,shade,fold\na.jpg,light,0\nb.jpg,dark,1", "'shade' and 'fold'"),
+        (["a.jpg", "b.jpg"], "a.jpg,dark,0\nb.jpg,dark,1", "Columns 2 and 3"),
         (["a.jpg", "b.jpg"], "c.jpg 1\nd.jpg 2", "names none of the images"),
         (["a.jpg", "b.jpg"], "", "0 lines"),
         (["2.jpg", "10.jpg"], "1\n3", "no clear order"),

@@ -23,7 +23,8 @@ def folder(tmp_path, monkeypatch):
 def test_a_folder_is_quantized_on_text_and_judged_by_its_next_tokens(capsys, monkeypatch):
     monkeypatch.setattr(progress, "_DELAY", 0)
     assert main(["quantize", "tiny", "a.txt", "-o", "q.qfx", "--target", "cpu-w4"]) == 0
-    assert "qfx: Layer 1 of" in capsys.readouterr().err
+    shown = capsys.readouterr().err
+    assert "qfx: Layer 1 of" in shown and not {"\r", "\x1b"} & set(shown)
     assert main(["evaluate", "q.qfx", "a.txt", "--reference=tiny", "--batch-size=2", "--json"]) == 0
     facts = json.loads(capsys.readouterr().out)
     model, q, loss, divergence = model_of("gpt2"), qfx.load("q.qfx"), 0, 0
@@ -43,3 +44,21 @@ def test_a_bad_text_file_is_named(contents, phrase, tmp_path, capsys):
     (tmp_path / "b.txt").write_bytes(contents)
     assert main(["quantize", "tiny", "b.txt", "-o", "q.qfx"]) == 1
     assert phrase in capsys.readouterr().err
+
+
+def test_batches_of_text_need_no_padding_token(capsys):
+    words = tokenizer()
+    words.pad_token = None
+    words.save_pretrained("tiny")
+    assert main(["quantize", "tiny", "a.txt", "-o", "q.qfx", "--batch-size=2", "--effort=0"]) == 0
+    scores = []
+    for size in (1, 3):
+        capsys.readouterr()
+        assert (
+            main(
+                ["evaluate", "q.qfx", "a.txt", "--reference=tiny", f"--batch-size={size}", "--json"]
+            )
+            == 0
+        )
+        scores.append(json.loads(capsys.readouterr().out)["reference_perplexity"])
+    assert scores[0] == pytest.approx(scores[1], rel=1e-4)

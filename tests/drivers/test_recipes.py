@@ -32,3 +32,16 @@ def test_the_passes_that_edit_returns_are_the_ones_that_run():
 def test_a_wrong_edit_is_an_error(passes, message):
     with pytest.raises(qfx.Error, match=message):
         qfx.quantize(torch.nn.Linear(4, 2), torch.randn(4, 4), passes=passes)
+
+
+def test_a_pass_that_needs_a_canonical_graph_can_go_first():
+    class Mine(qfx.passes.Pass):
+        needs = ("canonical",)
+
+        def run(self, graph):
+            seen.append(graph)
+            return False
+
+    seen = []
+    qfx.quantize(torch.nn.Linear(4, 4), torch.randn(8, 4), passes=lambda steps: [Mine(), *steps])
+    assert len(seen) == 1

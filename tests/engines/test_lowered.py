@@ -308,3 +308,61 @@ def test_a_process_without_vnni_or_telemetry_settings(engine):
     assert {"openvino": "OPENVINO_TELEMETRY_OPTOUT", "onnxruntime": "ORT_DISABLE"}[
         engine
     ] in run.stdout
+
+
+def test_a_lowered_module_refuses_a_state_dict():
+    a, b = (qfx.lower(qfx.quantize(nn.Linear(8, 4), torch.randn(4, 8))) for _ in range(2))
+    for outer in (a, nn.Sequential(a)):
+        with pytest.raises(qfx.Error, match="cannot load weights"):
+            outer.load_state_dict(b.state_dict())
+
+
+def test_an_empty_slice_does_not_split_the_graph():
+    model = Function(lambda x, f: f(torch.cat([x[:, :8] * 2, x[:, 8:]], 1)), nn.Linear(8, 4))
+    fast = qfx.lower(qfx.quantize(model, x := torch.randn(16, 8)), strict=True)
+    assert sqnr(model(x), fast(x)) > 30 and qfx.inspect(fast).partitions == 1
+
+
+def test_weights_that_are_not_folded_are_judged_by_their_integers():
+    x = torch.randn(8, 64)
+    fast = qfx.lower(qfx.quantize(nn.Linear(64, 8), x, target="cpu-avx2", fold_weights=False))
+    assert qfx.inspect(fast).int8_share == qfx.inspect(fast).executed_int8_share == 1
+
+
+BUSY = """
+import os, signal, sys, threading, torch, qfx
+model, x = torch.nn.Conv1d(4, 16, 3), torch.randn(8, 4, 2000)
+(fast := qfx.lower(qfx.quantize(model, x), engine=sys.argv[1]))(x)
+done = False
+threading.Thread(target=lambda: [fast(x) for _ in iter(lambda: done, True)]).start()
+for _ in range(30):
+    if (child := os.fork()) == 0:
+        signal.alarm(20)
+        fast(x)
+        os._exit(0)
+    if os.waitpid(child, 0)[1]:
+        os._exit(1)
+done = True
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")
+def test_a_fork_during_another_threads_call_does_not_hang(engine):
+    assert subprocess.run([sys.executable, "-c", BUSY, engine]).returncode == 0
+
+
+GROWS = """
+import resource, torch, qfx
+from torch import nn
+model = nn.Sequential(nn.Conv1d(4, 16, 3), nn.ReLU(), nn.Conv1d(16, 8, 3))
+fast, peaks = qfx.lower(qfx.quantize(model, [torch.randn(4, 4, n) for n in (9, 20)])), []
+for i in range(1500):
+    fast(torch.randn(1 + i % 50, 4, 6 + i // 50))
+    peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10)
+print(peaks[-1] - peaks[200])
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the unit of memory is Linux's")
+def test_memory_does_not_grow_with_the_shapes_seen():
+    assert int(subprocess.check_output([sys.executable, "-c", GROWS])) < 30

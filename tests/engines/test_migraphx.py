@@ -10,7 +10,7 @@ from torch import nn
 import qfx
 from bench.zoo import as_if_trained
 from qfx.engines.migraphx import engine as migraphx
-from qfx.engines.migraphx.binding import Program
+from qfx.engines.migraphx.binding import Program, hip_runtimes
 from qfx.engines.migraphx.runner import Runner
 from qfx.ir import qdq
 from tests.engines.exact import without_float_error
@@ -196,3 +196,17 @@ def test_a_torchao_graph_of_the_form_that_mgxquantizer_makes_becomes_int8():
     fast = torch.compile(graph, backend="qfx_migraphx", options={"target": "ref", "strict": True})
     with torch.no_grad():
         assert sqnr(graph(x), fast(x)) > 50
+
+
+@torch.no_grad()
+def test_a_bfloat16_graph_is_computed_in_bfloat16(tmp_path):
+    model, x = nn.Linear(8, 4).bfloat16(), torch.randn(3, 8).bfloat16()
+    fast = lower(qfx.capture(model, x))
+    assert sqnr(model(x), fast(x)) > 35
+    assert fast.plan.parts[0].runner().program.result_layouts()[0][2] == torch.bfloat16
+
+
+def test_two_hip_runtimes_in_one_process_are_found():
+    paths = ["/a/torch/lib/libamdhip64.so", "/opt/rocm/lib/libamdhip64.so.7.2.1", "/lib/libc.so.6"]
+    maps = "\n".join(f"7f00-7f10 r-xp 0 08:01 12   {path}" for path in paths * 2)
+    assert hip_runtimes(maps) == paths[:2]

@@ -1,5 +1,12 @@
 """Exported ONNX files, loaded as a user would load them."""
 
+import contextlib
+import io
+import os
+import subprocess
+import sys
+
+import numpy as np
 import onnx
 import onnxruntime
 import openvino
@@ -9,6 +16,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import qfx
+from qfx.engines.onnx import run_file
 from qfx.engines.onnx.onnxruntime import OnnxRuntime
 from qfx.engines.onnx.openvino_builder import OpenVinoBuilder
 from tests.models import Function, sqnr
@@ -44,13 +52,13 @@ def test_a_constant_mask_is_added_only_if_it_hides_something(hides, dtype, tmp_p
 
 
 @pytest.mark.parametrize("op, problem", [("Tanh", r"is wrong, at -?\d"), ("NoSuchOp", "fails")])
-def test_export_names_each_engine_that_gets_the_file_wrong(op, problem, tmp_path, monkeypatch):
+def test_a_file_that_an_engine_gets_wrong_is_not_written(op, problem, tmp_path, monkeypatch):
     monkeypatch.setattr(OpenVinoBuilder, "unary", lambda self, _, x: self.node(op, x))
     q = qfx.quantize(nn.Sequential(nn.Linear(8, 8), nn.Sigmoid()), torch.randn(16, 8))
-    with pytest.warns(qfx.Warning, match=f"the exported file {problem}") as caught:
-        qfx.export(q, path := tmp_path / "model.onnx")
-    named = [str(one.message).split(",")[0] for one in caught if one.category is qfx.Warning]
-    assert named == ["On openvino", "On onnxruntime"] and path.exists()
+    (path := tmp_path / "model.onnx").write_text("an older file")
+    with pytest.raises(qfx.Error, match=f"not written, because on openvino it {problem}"):
+        qfx.export(q, path)
+    assert list(tmp_path.iterdir()) == [path] and path.read_text() == "an older file"
     qfx.export(q, path, verify=False)
 
 
@@ -68,9 +76,52 @@ def test_a_model_past_the_limit_of_one_file_runs_and_is_exported(target, tmp_pat
     model, x = nn.Sequential(nn.Linear(128, 96), nn.Linear(96, 128)), torch.randn(64, 128)
     q, path = qfx.quantize(model, x, target=target), tmp_path / "model.onnx"
     assert sqnr(q(x), qfx.lower(q, strict=True)(x)) > 45
-    qfx.export(q, path, verify=target == "cpu")
+    qfx.export(q, path, verify=True)
     assert sorted(file.name for file in tmp_path.iterdir()) == ["model.onnx", "model.onnx.data"]
     assert path.stat().st_size < (tmp_path / "model.onnx.data").stat().st_size
     session = OnnxRuntime().load(str(path))
     session([x], [y := torch.empty(64, 128)])
     assert sqnr(q(x), y) > 45
+
+
+def with_defaults(path, x, **environment):
+    """Each engine's result, in a process of its own. OpenVINO's own bfloat16 would hide much."""
+    np.savez(given := io.BytesIO(), x.numpy())
+    for way in (("openvino", "float32"), ("onnxruntime", "default")):
+        command, env = (
+            [sys.executable, "-P", run_file.__file__, *way, path],
+            os.environ | environment,
+        )
+        done = subprocess.run(
+            command, input=given.getvalue(), capture_output=True, env=env, check=True
+        )
+        yield torch.from_numpy(np.load(io.BytesIO(done.stdout))["arr_0"])
+
+
+@pytest.mark.parametrize("target", ["cpu", "cpu-vnni", "cpu-w8", "cpu-w4"])
+def test_a_file_gives_the_graphs_results_with_default_settings_without_vnni_too(target, tmp_path):
+    model, x, path = nn.Linear(256, 64), torch.rand(8, 256), tmp_path / "model.onnx"
+    nn.init.uniform_(model.weight, 0.5, 1)
+    graph = qfx.quantize(model, x, target=target, effort=0)
+    slower = pytest.warns(qfx.Warning, match="saturate.*vnni=True")
+    with slower if target == "cpu-vnni" else contextlib.nullcontext():
+        qfx.export(graph, path)
+    for environment in ({}, {"ONEDNN_MAX_CPU_ISA": "AVX2"}):
+        assert min(sqnr(graph(x), y) for y in with_defaults(path, x, **environment)) > 80
+
+
+def test_a_file_for_onnx_runtime_alone_has_its_kernel_for_4_bits(tmp_path):
+    graph = qfx.quantize(nn.Linear(256, 64), x := torch.randn(8, 256), target="cpu-w4")
+    qfx.export(graph, path := tmp_path / "model.onnx", engines=["onnxruntime"])
+    assert "MatMulNBits" in {node.op_type for node in onnx.load(path).graph.node}
+    session = onnxruntime.InferenceSession(path)
+    [y] = session.run(None, {session.get_inputs()[0].name: x.numpy()})
+    assert sqnr(graph(x), torch.from_numpy(y)) > 80
+
+
+def test_a_file_with_large_integers_is_not_written_for_openvino(tmp_path):
+    model = Function(lambda x, table, f: f(table(x % 100)), nn.Embedding(100, 16), nn.Linear(16, 4))
+    graph, path = qfx.quantize(model, torch.randint(2**40, (16, 4))), tmp_path / "model.onnx"
+    with pytest.raises(qfx.Error, match="on openvino it is wrong"):
+        qfx.export(graph, path)
+    qfx.export(graph, path, engines=["onnxruntime"])

@@ -314,3 +314,19 @@ def test_a_cuda_graph_replays_after_calls_with_other_shapes_and_a_rebuild():
     x.copy_(other)
     graph.replay()
     torch.testing.assert_close(result, expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_four_bit_weights_build_for_a_model_in_16_bits(dtype, tmp_path):
+    model, x = nn.Linear(256, 256).to(dtype), torch.randn(8, 256).to(dtype)
+    qfx.export(qfx.quantize(model, x, target="tensorrt-w4"), path := tmp_path / "model.engine")
+    assert path.stat().st_size < model.weight.nbytes
+
+
+def test_what_an_early_tensorrt_rtx_lacks_is_said_at_once(monkeypatch):
+    monkeypatch.setattr("qfx.engines.tensorrt.binding._version", lambda _: (1, 6))
+    engine = ReadBack(package="tensorrt-rtx")
+    with pytest.raises(qfx.Error, match=r"no int8 conv.*triton"):
+        qfx.lower(example()[1], engine=engine)
+    with pytest.warns(qfx.Warning, match="TF32.*triton"):
+        qfx.lower(qfx.capture(nn.Linear(4, 4), torch.ones(2, 4)), engine=engine)

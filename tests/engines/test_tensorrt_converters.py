@@ -63,6 +63,10 @@ SPECIAL = {
     "computed_weight": (lambda x: F.conv2d(x, x[:1, :, :3, :3], x[0, 0, 0, :1]), torch.float32),
     "stride_and_dilation": (lambda x, conv: conv(x), torch.float32, spread()),
     "uneven_padding": (lambda x: F.avg_pool2d(x, 3, 2, 0, True, True, 5), torch.float32),
+    "padding_not_counted": (
+        lambda x: F.avg_pool2d(x, 3, 2, 1, count_include_pad=False),
+        torch.float32,
+    ),
     "half": (lambda x, conv: conv(x).relu(), torch.float16, nn.Conv2d(4, 4, 3).half()),
 }
 

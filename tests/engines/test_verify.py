@@ -171,3 +171,12 @@ def test_zeros_masks_and_narrow_floats_are_no_fault(dtype):
     lowered = qfx.lower(qfx.capture(model, x.to(dtype)), strict=True)
     assert lowered(x.to(dtype))[1].isinf().any()
     assert qfx.inspect(lowered).partitions == 1
+
+
+@pytest.mark.parametrize("bias", [0.0, 0.1])
+@torch.no_grad()
+def test_a_norm_with_a_negative_weight_is_right_on_openvino(bias):
+    model = nn.Sequential(nn.LayerNorm(16), nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 8))
+    model[0].weight[3], model[0].bias[:] = -1, bias
+    graph = qfx.quantize(model, x := torch.randn(64, 16))
+    assert sqnr(graph(x), qfx.lower(graph, verify=False)(x)) > 40

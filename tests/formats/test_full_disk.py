@@ -41,7 +41,7 @@ def test_a_spool_that_runs_out_of_room_names_its_folder(partial, room):
         qfx.quantize(model, batches if partial else iter(batches), partial=partial)
 
 
-@pytest.mark.parametrize("name", ["a.qfx", "a.onnx", "a.html"])
+@pytest.mark.parametrize("name", ["a.qfx", "a.onnx", "a.pt2", "a.html"])
 def test_a_write_that_runs_out_of_room_leaves_the_old_file_and_no_other(name, tmp_path):
     model, x = nn.Linear(32, 32), torch.randn(4, 32)
     graph, path = qfx.quantize(model, x), tmp_path / name

@@ -100,7 +100,7 @@ def classifier(name):
     }[name]()
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 @pytest.mark.parametrize(
     ("name", "opset"),
     [
@@ -122,7 +122,6 @@ def test_an_exported_classifier_equals_onnx_runtime_and_takes_any_batch(tmp_path
     assert sqnr(expected, import_onnx(path)(x)) > 90
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")
 def test_a_file_is_quantized_like_its_model_and_nodes_are_excluded_by_name(tmp_path):
     model, x, path = residual(), torch.randn(4, 3, 12, 12), tmp_path / "model.onnx"
     torch.onnx.export(model, (x[:1],), path, dynamo=False, input_names=["input.1"])

@@ -2,6 +2,7 @@
 
 import importlib
 import random
+import re
 import warnings
 
 import pytest
@@ -14,6 +15,7 @@ READ = [
     "convtranspose", "gathernd", "gemm", "logsoftmax", "lrn", "lstm", "pad", "reduce_log_sum_exp",
     "resize", "rmsnormalization", "scatternd", "slice",
 ]  # fmt: skip
+REFUSED = re.compile("lstm_(batchwise|with_peepholes|reverse)|tf_crop|downsample_scales.*corners")
 
 
 def cases_in(name):
@@ -31,6 +33,9 @@ def test_an_op_is_right_or_refused_and_stays_so_when_captured(name, tmp_path):
     verdicts = {case.name: judge(case, tmp_path) for case in cases}
     assert {k: v for k, v in verdicts.items() if v[0] in ("wrong", "crashed")} == {}
     right = [case for case in cases if verdicts[case.name][0].startswith("right")]
+    assert {k for k, v in verdicts.items() if v[0].startswith("refused")} <= set(
+        filter(REFUSED.search, verdicts)
+    )
     drawn = right[0]
     assert judge(drawn, tmp_path, capture=True) == verdicts[drawn.name]
 

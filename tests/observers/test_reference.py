@@ -31,7 +31,6 @@ batch = st.builds(
 grid = st.sampled_from([(torch.int8, None), (torch.int8, (-127, 127)), (torch.uint8, None)])
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("kind", ["minmax", "per channel", "histogram"])
 @examples(40)
 @given(st.lists(batch, min_size=1, max_size=4), grid, st.booleans())

@@ -8,6 +8,7 @@ from torch.nn import functional
 
 import qfx
 from tests.models import Function, sqnr
+from tests.testing.engines import NO_KERNEL
 
 
 def grouped(op):
@@ -30,7 +31,7 @@ FORWARDS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore::qfx.Warning")
+@pytest.mark.filterwarnings(NO_KERNEL)
 @pytest.mark.parametrize("target", ["cpu", "cpu-avx2", "tensorrt", "qnnpack", "ryzenai-int8"])
 @pytest.mark.parametrize("name", FORWARDS)
 @torch.no_grad()
@@ -38,7 +39,7 @@ def test_a_computed_kernel_serves_any_batch_size(name, target):
     model = Function(FORWARDS[name], nn.Linear(4, 36))
     graph = qfx.quantize(model, [torch.randn(4, 4, 6, 6) for _ in range(8)], target=target)
     assert qfx.inspect(graph).int8_share == 1
-    runs = [graph, qfx.lower(graph)] if target == "cpu" else [graph]
+    runs = [graph, qfx.lower(graph, strict=True)] if target == "cpu" else [graph]
     for x in (torch.randn(size, 4, 6, 6) for size in (1, 4, 7)):
         assert min(sqnr(model(x), run(x)) for run in runs) > 20
 

@@ -12,7 +12,7 @@ from bench import npu_rules
 from qfx.ir import qdq
 from qfx.ir.spec import Spec
 from qfx.observers import make_observer
-from qfx.targets import get_target, host_saturates
+from qfx.targets import get_target
 from tests.models import Function, count, residual, sqnr, with_statistics
 from tests.testing.engines import NO_KERNEL
 
@@ -22,8 +22,7 @@ POWER_OF_TWO = Spec(symmetric=True, observer="power_of_two")
 
 
 def exported(graph, tmp_path):
-    """Without VNNI, OpenVINO saturates on an NPU's weights, and the check rightly says so."""
-    qfx.export(graph, path := str(tmp_path / "model.onnx"), verify=not host_saturates())
+    qfx.export(graph, path := str(tmp_path / "model.onnx"))
     return path
 
 
@@ -168,8 +167,7 @@ def test_replacing_a_sigmoid_is_said_and_can_be_declined():
     assert count(qfx.quantize(model, x, target="ryzenai", exclude="1"), aten.silu.default) == 1
 
 
-# OpenVINO drops the 16-bit Qs of an NPU's file, so it does not saturate, and `export` says so.
-@pytest.mark.filterwarnings("ignore:On openvino, the exported file is wrong:qfx.Warning", NO_KERNEL)
+@pytest.mark.filterwarnings(NO_KERNEL)
 @pytest.mark.parametrize(
     ("target", "activation", "weight", "least"),
     [("ryzenai-int8", "uint8", "int8", 35), ("ryzenai-int16", "uint16", "int16", 75)],

@@ -315,3 +315,9 @@ def test_two_processes_with_a_shard_each_end_with_the_same_model(tmp_path):
         assert sqnr(model(x), a) > sqnr(model(x), qfx.quantize(model, first, effort=effort)(x)) + 10
     whole = qfx.quantize(model, first + second, effort=0)
     assert torch.equal(qfx.load(tmp_path / "0-0.qfx")(x), whole(x))
+
+
+def test_bias_correction_takes_memory_in_proportion_to_an_inputs_length():
+    with torch.profiler.profile(profile_memory=True) as seen:
+        qfx.quantize(nn.Conv1d(1, 2, 10, 5, 3), [torch.randn(1, 1, 16000) for _ in range(2)])
+    assert max(event.cpu_memory_usage for event in seen.events()) < 16000 * 1000

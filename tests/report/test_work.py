@@ -123,3 +123,26 @@ def test_a_cond_within_a_cond_is_quantized_too():
     assert [layer.precision for layer in qfx.inspect(graph).layers] == ["int8"] * 3
     lowered = qfx.lower(graph, strict=True)
     assert min(sqnr(model(x), lowered(x)) for x in data) > 28
+
+
+@torch.library.custom_op("qfx_tests::experts", mutates_args=())
+def experts(x: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    return x @ weights[0]
+
+
+@torch.library.custom_op("qfx_tests::opaque", mutates_args=())
+def opaque(x: torch.Tensor) -> torch.Tensor:
+    return x + 1
+
+
+experts.register_fake(lambda x, weights: x.new_empty(x.shape[0], weights.shape[2]))
+opaque.register_fake(torch.empty_like)
+
+
+def test_a_custom_op_is_listed_and_counted_if_it_has_the_shapes_of_a_product():
+    model = Function(
+        lambda x, a, w: opaque(experts(a(x), w)), nn.Linear(8, 8), torch.randn(4, 8, 24)
+    )
+    report = qfx.inspect(qfx.quantize(model, batches(), effort=0))
+    assert [(x.op, x.multiply_adds) for x in report.in_float] == [("experts", 768), ("opaque", 0)]
+    assert report.int8_share == 0.25 and "not counted" in str(report)

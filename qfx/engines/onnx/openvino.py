@@ -151,9 +151,8 @@ class OpenVINO(CpuEngine["Program"]):
         core, weights = _core(), {name: _contiguous(x) for name, x in weights.items()}
         try:
             network = _read(core, model, weights)
-            return Program(
-                _compiled(core, network, _cache_for(network) | self._properties()), weights
-            )
+            properties = _cache_for(network) | self._properties()
+            return Program(_compiled(core, network, properties), weights)
         except RuntimeError as error:
             raise _failure("compile", error) from error
 
@@ -252,7 +251,7 @@ class OpenVINO(CpuEngine["Program"]):
 
 
 def _cache_for(network: Handle) -> dict[str, object]:
-    """With dynamic shapes it keeps a kernel for each layer and shape, by default 5,000 of a kind."""
+    """With dynamic shapes it keeps a kernel for each layer and shape, by default up to 5,000."""
     layers = (op for op in network.get_ops() if op.get_type_name() in _LAYERS)
     kinds = {str([port.get_partial_shape() for port in op.inputs()]) for op in layers}
     return {"CPU_RUNTIME_CACHE_CAPACITY": str(_KEPT_SHAPES * max(len(kinds), 2))}

@@ -1,6 +1,8 @@
-"""A script that runs an ONNX file with an engine's default settings. It imports nothing of qfx.
+"""A script that runs an ONNX file on an engine. It imports nothing of qfx.
 
-usage: python run_file.py ENGINE FILE < inputs.npz > outputs.npz
+usage: python run_file.py ENGINE SETTINGS FILE < inputs.npz > outputs.npz
+
+The settings are "default", or "float32" for OpenVINO, or "as written" for ONNX Runtime.
 """
 
 import io
@@ -10,7 +12,7 @@ import sys
 import numpy as np
 
 
-def main(engine: str, file: str) -> None:
+def main(engine: str, settings: str, file: str) -> None:
     os.environ.update(OPENVINO_TELEMETRY_OPTOUT="1", ORT_DISABLE_TELEMETRY="1")
     inputs = list(np.load(io.BytesIO(sys.stdin.buffer.read())).values())
     stdout = os.dup(1)
@@ -21,14 +23,14 @@ def main(engine: str, file: str) -> None:
         import openvino
 
         core = openvino.Core()
-        # By default OpenVINO lowers the precision of floats, which is a choice and not a fault.
-        exact = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
-        outputs = core.compile_model(core.read_model(file), "CPU", exact)(inputs).to_tuple()
+        config = {"INFERENCE_PRECISION_HINT": "f32"} if settings == "float32" else {}
+        outputs = core.compile_model(core.read_model(file), "CPU", config)(inputs).to_tuple()
     else:
         import onnxruntime
 
-        options = onnxruntime.SessionOptions()  # Likewise for the inputs of compressed weights.
-        options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
+        options = onnxruntime.SessionOptions()
+        if settings == "as written":
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         session = onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
         names = [x.name for x in session.get_inputs()]
         outputs = session.run(None, dict(zip(names, inputs, strict=True)))
