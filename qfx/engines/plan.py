@@ -1,6 +1,5 @@
 """Specializing a graph to its input shapes, and partitioning it for an engine."""
 
-import copy
 import dataclasses
 import functools
 
@@ -19,9 +18,7 @@ from qfx.ir.module import Module
 
 def specialize(graph: Module, shapes: Shapes | None, device: torch.device) -> Module:
     """A copy that shares the weights, for these input shapes or, with None, for all of them."""
-    special = Module(graph, copy.deepcopy(graph.graph))
-    special.meta = graph.meta
-    inputs = list(graph.signature.inputs)
+    special, inputs = graph.sharing_weights(), list(graph.signature.inputs)
     if shapes is not None:
         pairs = zip(inputs, shapes, strict=True)
         inputs = [dataclasses.replace(x, shape=tuple(shape), dynamic=()) for x, shape in pairs]
@@ -43,9 +40,11 @@ class Plan:
         in_pytorch: Why each node that the engine does not run is left out.
     """
 
-    def __init__(self, graph: Module, engine: Engine, exact: bool = False) -> None:
+    def __init__(self, graph: Module, shapes: Shapes | None, engine: Engine, exact: bool) -> None:
         """With `exact`, integers that may be too large for the engine stay in PyTorch."""
-        self.safeguards = Safeguards(graph, engine, exact)
+        special = functools.partial(specialize, shapes=shapes, device=engine.device())
+        self.safeguards = Safeguards(graph, special, engine, exact)
+        graph = self.safeguards.graph
         reasons, constants = engine.unsupported(graph)
         risks = {x: why for x, why in self.safeguards.in_pytorch.items() if x not in constants}
         outer, parts, self.in_pytorch = partition(graph, risks | reasons, constants)

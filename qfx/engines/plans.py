@@ -15,7 +15,7 @@ from qfx.engines.base import Engine
 from qfx.engines.cache import Recent
 from qfx.engines.guards import Guards
 from qfx.engines.part import Shapes
-from qfx.engines.plan import Plan, specialize
+from qfx.engines.plan import Plan
 from qfx.engines.wrappers.checked import is_recording
 from qfx.ir import conditions
 from qfx.ir.module import Module
@@ -130,8 +130,7 @@ class Plans:
 
     def _new(self, shapes: Shapes | None) -> Plan:
         with torch._C._DisableAutocast():
-            graph = specialize(self._graph, shapes, self._engine.device())
-            return Plan(graph, self._engine, self._exact)
+            return Plan(self._graph, shapes, self._engine, self._exact)
 
     def _check_early(self, plan: Plan, guards: Guards, inputs: Sequence[Tensor]) -> None:
         """A program is checked on its first few shapes, so make two more out of the first call's.

@@ -64,8 +64,8 @@ def unexplained_sqnr(
         if any(a.shape != b.shape for a, b in zip(expected, outputs, strict=True)):
             return None if any(map(_has_own_sizes, results_of(part))) else -math.inf
         gaps = list(map(_error, expected, outputs))
-        sizes = [_error(x, torch.zeros_like(x)) for x in expected]
-        off = [i for i, gap in enumerate(gaps) if gap > sizes[i] / 10 ** (rounding.harmless / 20)]
+        allowed = [_spread(x) / 10 ** (rounding.harmless / 20) for x in expected]
+        off = [i for i, gap in enumerate(gaps) if gap > allowed[i]]
         if not off:
             return math.nan if any(x.numel() and x.isnan().all() for x in expected) else None
         # With no activation to round, each run would repeat one, and a large model's is long.
@@ -83,7 +83,15 @@ def unexplained_sqnr(
             off = [i for i in off if errors[i] > _explained(seen[i]) or i in few]
             if not off:
                 return None
-    return 20 * float(torch.tensor(sizes[off[0]] / gaps[off[0]]).log10())
+    size = _error(worst := expected[off[0]], torch.zeros_like(worst))
+    return 20 * float(torch.tensor(size / gaps[off[0]]).log10())
+
+
+def _spread(x: Tensor) -> float:
+    """The root mean square without the offset that all values share, which would hide an error."""
+    if not x.is_floating_point():
+        return 0.0
+    return _error(x, x.where(x.abs() < 1e30, 0).mean(dtype=torch.float32).expand_as(x))
 
 
 def _has_own_sizes(node: Node) -> bool:

@@ -63,12 +63,17 @@ class Module(GraphModule):
         if torch._C._is_any_autocast_enabled() and self.signature.own_dtypes:
             with torch._C._DisableAutocast():
                 return self(*args, **kwargs)
-        if not torch.compiler.is_compiling() and any(map(_has_nan, tree_leaves((args, kwargs)))):
-            keeping = Module(self, copy.deepcopy(self.graph))
-            if nan.keep_nan(keeping):
-                keeping.recompile()
-                return keeping.forward(*args, **kwargs)
+        given = () if torch.compiler.is_compiling() else tree_leaves((args, kwargs))
+        if any(map(_has_nan, given)) and nan.keep_nan(keeping := self.sharing_weights()):
+            keeping.recompile()
+            return keeping.forward(*args, **kwargs)
         return super().__call__(*args, **kwargs)
+
+    def sharing_weights(self) -> "Module":
+        """A copy whose nodes may be edited, and whose tensors are this one's."""
+        other = Module(self, copy.deepcopy(self.graph))
+        other.meta = self.meta
+        return other
 
     def infer_shapes(
         self, inputs: list[Input] | None = None, device: torch.device | None = None

@@ -131,12 +131,12 @@ def test_torchao_is_optional():
 @pytest.mark.parametrize("between", [torch.nn.Identity(), torch.nn.ReLU()], ids=["conv", "relu"])
 @torch.no_grad()
 def test_a_batch_norm_keeps_its_eps_through_training(between):
-    layers = torch.nn.Conv2d(3, 16, 3), between, torch.nn.BatchNorm2d(16, eps=1e-3)
+    layers = torch.nn.Conv2d(3, 16, 3, bias=False), between, torch.nn.BatchNorm2d(16, eps=1e-3)
     model, xs = (
         torch.nn.Sequential(*layers, torch.nn.Conv2d(16, 8, 1)),
         torch.randn(9, 8, 3, 9, 9) / 20,
     )
-    model[2].running_var.fill_(3e-4)
+    model[2].running_mean[:], model[2].running_var[:] = model[:2](xs[0]).mean(), 3e-4
     graph = torch.export.export(copy.deepcopy(model), (xs[0],)).module()
     graph = prepare_qat_pt2e(graph, qfx.Quantizer("cpu"))
     for x in xs[:8]:

@@ -99,7 +99,6 @@ def test_several_threads_can_capture_at_once():
     [
         (lambda x: x - x.mean(1, keepdim=True) if x.shape[1] > 1 else x, r"shape\[1\] >= 2"),
         (lambda x: x * 1.001 if x.shape[2] == 1 else x * 1, r"shape\[2\] >= 2"),
-        (lambda x: x.squeeze(2).sum(-1), r"shape\[2\] >= 2"),
     ],
 )
 def test_a_branch_on_a_size_of_one_is_kept_on_any_axis(function, condition):

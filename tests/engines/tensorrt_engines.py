@@ -49,7 +49,14 @@ class Interpreter:
         self.built = None
 
 
-on_both = pytest.mark.parametrize("engine", [ReadBack, pytest.param(TensorRT, marks=needs_gpu)])
+class OnGpu(TensorRT):
+    """In the graph's own precision, so that results can be held to a tight tolerance."""
+
+    def narrower(self, part):
+        return []
+
+
+on_both = pytest.mark.parametrize("engine", [ReadBack, pytest.param(OnGpu, marks=needs_gpu)])
 
 
 def network_of(graph, **options):

@@ -310,22 +310,26 @@ def test_a_process_without_vnni_or_telemetry_settings(engine):
     ] in run.stdout
 
 
-def test_a_lowered_module_refuses_a_state_dict():
-    a, b = (qfx.lower(qfx.quantize(nn.Linear(8, 4), torch.randn(4, 8))) for _ in range(2))
+def test_a_lowered_module_refuses_a_state_dict(engine):
+    a, b = (
+        qfx.lower(qfx.quantize(nn.Linear(8, 4), torch.randn(4, 8)), engine=engine) for _ in range(2)
+    )
     for outer in (a, nn.Sequential(a)):
         with pytest.raises(qfx.Error, match="cannot load weights"):
             outer.load_state_dict(b.state_dict())
 
 
-def test_an_empty_slice_does_not_split_the_graph():
+def test_an_empty_slice_does_not_split_the_graph(engine):
     model = Function(lambda x, f: f(torch.cat([x[:, :8] * 2, x[:, 8:]], 1)), nn.Linear(8, 4))
-    fast = qfx.lower(qfx.quantize(model, x := torch.randn(16, 8)), strict=True)
+    fast = qfx.lower(qfx.quantize(model, x := torch.randn(16, 8)), engine=engine, strict=True)
     assert sqnr(model(x), fast(x)) > 30 and qfx.inspect(fast).partitions == 1
 
 
-def test_weights_that_are_not_folded_are_judged_by_their_integers():
+def test_weights_that_are_not_folded_are_judged_by_their_integers(engine):
     x = torch.randn(8, 64)
-    fast = qfx.lower(qfx.quantize(nn.Linear(64, 8), x, target="cpu-avx2", fold_weights=False))
+    fast = qfx.lower(
+        qfx.quantize(nn.Linear(64, 8), x, target="cpu-avx2", fold_weights=False), engine=engine
+    )
     assert qfx.inspect(fast).int8_share == qfx.inspect(fast).executed_int8_share == 1
 
 
@@ -352,10 +356,11 @@ def test_a_fork_during_another_threads_call_does_not_hang(engine):
 
 
 GROWS = """
-import resource, torch, qfx
+import resource, sys, torch, qfx
 from torch import nn
 model = nn.Sequential(nn.Conv1d(4, 16, 3), nn.ReLU(), nn.Conv1d(16, 8, 3))
-fast, peaks = qfx.lower(qfx.quantize(model, [torch.randn(4, 4, n) for n in (9, 20)])), []
+graph, peaks = qfx.quantize(model, [torch.randn(4, 4, n) for n in (9, 20)]), []
+fast = qfx.lower(graph, engine=sys.argv[1])
 for i in range(1500):
     fast(torch.randn(1 + i % 50, 4, 6 + i // 50))
     peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10)
@@ -364,5 +369,5 @@ print(peaks[-1] - peaks[200])
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the unit of memory is Linux's")
-def test_memory_does_not_grow_with_the_shapes_seen():
-    assert int(subprocess.check_output([sys.executable, "-c", GROWS])) < 30
+def test_memory_does_not_grow_with_the_shapes_seen(engine):
+    assert int(subprocess.check_output([sys.executable, "-c", GROWS, engine])) < 30

@@ -59,10 +59,12 @@ def test_float16_is_the_default_only_where_it_is_harmless(between, reason, engin
     assert (precision is None and reason in remarks[0]) if reason else precision == "float16"
 
 
-@pytest.mark.parametrize("offset", [0, 30])
+@pytest.mark.parametrize("offset", [0, 300])
 def test_an_int8_transformer_is_in_bfloat16_if_the_cpu_has_it_and_it_costs_nothing(offset):
     layer = nn.TransformerEncoderLayer(32, 2, 64, batch_first=True).eval()
-    model = Function(lambda x, f, g: g(f(x)) + offset, layer, nn.Linear(32, 32))
+    model = Function(
+        lambda x, f, g: g(f(x) + offset), layer, nn.Sequential(nn.LayerNorm(32), nn.Linear(32, 32))
+    )
     graph, x = qfx.quantize(model, torch.randn(16, 20, 32)), torch.randn(4, 20, 32)
     fast = qfx.lower(graph, strict=True)
     assert sqnr(model(x), fast(x)) > sqnr(model(x), graph(x)) - 1

@@ -61,7 +61,7 @@ def along(ranges, axis, name="x"):
 
 @on_both
 def test_two_batch_sizes_get_an_engine_each_and_a_third_serves_the_rest(engine, builds):
-    lowered = qfx.lower(example()[1], engine=engine(precision="float32"))
+    lowered = qfx.lower(example()[1], engine=engine())
     for batch in (1, 5, 7, 32, 2, 1):
         check(lowered, batch)
     assert [along(ranges, 0) for ranges in builds] == [(1, 1, 1), (5, 5, 5), (1, 7, 32)]
@@ -318,9 +318,11 @@ def test_a_cuda_graph_replays_after_calls_with_other_shapes_and_a_rebuild():
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_four_bit_weights_build_for_a_model_in_16_bits(dtype, tmp_path):
-    model, x = nn.Linear(256, 256).to(dtype), torch.randn(8, 256).to(dtype)
-    qfx.export(qfx.quantize(model, x, target="tensorrt-w4"), path := tmp_path / "model.engine")
-    assert path.stat().st_size < model.weight.nbytes
+    model, x = nn.Linear(1024, 1024).to(dtype), torch.randn(8, 1024).to(dtype)
+    qfx.export(
+        qfx.quantize(model, x, target="tensorrt-w4", effort=0), path := tmp_path / "model.engine"
+    )
+    assert path.stat().st_size < model.weight.nbytes / 2
 
 
 def test_what_an_early_tensorrt_rtx_lacks_is_said_at_once(monkeypatch):

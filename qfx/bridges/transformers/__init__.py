@@ -1,6 +1,5 @@
 """Capturing a model of transformers, so that its graph still generates and fits pipelines."""
 
-import copy
 import dataclasses
 from collections.abc import Mapping
 
@@ -191,8 +190,7 @@ def _again(
     """A graph is captured without its interface, on the inputs that it would be given."""
     signature = model.signature
     tensors = signature.flatten((), given)
-    bare = Module(model, copy.deepcopy(model.graph))
-    bare.meta = model.meta
+    bare = model.sharing_weights()
     bare.change_signature(interface=None)
     remaining = (
         torch.ones(x.shape, dtype=x.dtype, device=tensor.device)

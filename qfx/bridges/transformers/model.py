@@ -96,6 +96,10 @@ class Model(Interface):
                 return next(x.dtype for x in values if torch.is_tensor(x) and x.is_floating_point())
             case "generate" if self.facts.cls.can_generate():
                 return threads.released_after()(self.generator(module))
+            case "_supports_logits_to_keep" | "_is_stateful":  # Asked of an assistant.
+                return getattr(
+                    self.shell(module, module, set(graph_of(module).signature.arguments)), name
+                )
             case _ if name in _OF_THE_CLASS.split():
                 return getattr(self.facts.cls, name)
         raise AttributeError(f"qfx's {self.name} has no attribute {name!r}")

@@ -8,6 +8,8 @@ from qfx.engines.onnx.openvino_builder import OpenVinoBuilder
 from qfx.ir.compressed import Compressed
 from qfx.ir.grid import Grid
 
+_NEARLY_ZERO = 2.0**-16  # OpenVINO would drop a zero point of 0.
+
 
 class ForBothEngines(OpenVinoBuilder):
     """OpenVINO's forms, but for those that ONNX Runtime cannot load or that either would round.
@@ -40,9 +42,10 @@ class ForBothEngines(OpenVinoBuilder):
         shape = (outputs, inputs // grid.block, grid.block) if grid.block else weight.shape
         parts = grid.zero_point.float(), grid.scale
         zero_point, scale = (x[..., None] for x in parts) if grid.block else grid.over(shape)[::-1]
+        zero_point = zero_point.float() if zero_point.any() else zero_point + _NEARLY_ZERO
         stored = self._stored(weight.data, shape, grid.dtype)
         steps = self.node("Cast", stored, to=self._type(torch.float32))
-        steps = self.node("Sub", steps, self.constant(zero_point.float()))
+        steps = self.node("Sub", steps, self.constant(zero_point))
         reals = self.node("Mul", steps, self.constant(scale))
         reals = self.node("Reshape", reals, self._integers(weight.shape))
         return self.node("Transpose", reals, perm=[1, 0])

@@ -1,7 +1,6 @@
 """What a graph does with NaN, an index out of range or a large integer, and engines would not."""
 
-import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -25,30 +24,41 @@ class LargeIntegers(Exception):
 
 
 class Safeguards:
-    """Edits a graph before an engine gets it, and stands around each call.
+    """Edits a copy of a graph before an engine gets it, and stands around each call.
 
     On the CPU it looks at the inputs. What only the graph's own values show becomes its first
     output, the alarm. Nothing may wait for a GPU, so there the graph does all the work.
 
     Attributes:
-        in_pytorch: The nodes that the engine would get wrong, with the reasons.
+        graph: The copy, for the plan's shapes.
+        in_pytorch: Its nodes that the engine would get wrong, with the reasons.
         alarms: How many outputs were put before the graph's own, which is 0 or 1.
     """
 
-    def __init__(self, graph: Module, engine: Engine, exact: bool = False) -> None:
-        self._plain = Module(graph, copy.deepcopy(graph.graph))
-        self._on_host, inexact = engine.device().type == "cpu", engine.inexact_integers
-        inputs = list(graph.graph.find_nodes(op="placeholder"))
+    def __init__(
+        self, graph: Module, specialize: Callable[[Module], Module], engine: Engine, exact: bool
+    ) -> None:
+        self._plain, self._on_host = graph, engine.device().type == "cpu"
         self._ranges, self._floats = list[tuple[int, int, int]](), list[int]()
         self.alarms, self.in_pytorch, self._rounds_integers = 0, dict[Node, str](), False
         if engine.has_safeguards:
-            return
+            self.graph = specialize(graph)
+        else:  # Only while the batch size varies can one tell that samples do not mix.
+            self.graph = specialize(self._for_nan(graph))
+            self._for_integers(self.graph, engine.inexact_integers, exact)
+
+    def _for_nan(self, graph: Module) -> Module:
+        inputs = list(graph.graph.find_nodes(op="placeholder"))
         state = [inputs[i] for i, _ in graph.signature.state]
         floats = [x for x in inputs if nan.may_be_in(x) and x not in state]
         unexpected = [x for x in floats if self._on_host and not nan.is_expected_in(x)]
         self._floats = list(map(inputs.index, unexpected))
         if unexpected != floats:
-            nan.keep_nan(graph, floats=not self._on_host)
+            nan.keep_nan(graph := graph.sharing_weights(), floats=not self._on_host)
+        return graph
+
+    def _for_integers(self, graph: Module, inexact: integers.Dtypes, exact: bool) -> None:
+        inputs = list(graph.graph.find_nodes(op="placeholder"))
         limits = {x: rows for x in inputs if self._on_host and (rows := indices.limit(x))}
         exact = exact or not self._on_host or integers.has_large_constant(graph, inexact)
         self._rounds_integers = bool(inexact) and not exact
@@ -97,8 +107,7 @@ class Safeguards:
     @torch.no_grad()
     def _in_pytorch(self, inputs: Sequence[Tensor], alarm: bool) -> Sequence[Runtime]:
         """It keeps NaN, and names a bad index. An alarm without one was for a large integer."""
-        graph = Module(self._plain, copy.deepcopy(self._plain.graph))
-        nan.keep_nan(graph)
+        nan.keep_nan(graph := self._plain.sharing_weights())
         outputs = run(graph, inputs, indices.checking)
         if alarm and self._rounds_integers:
             raise LargeIntegers

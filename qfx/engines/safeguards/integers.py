@@ -13,6 +13,7 @@ from qfx.ir.edit import (
     constant_of,
     is_float,
     is_pointwise,
+    is_pure,
     nodes_in,
     op_of,
     reachable,
@@ -106,7 +107,7 @@ def at_risk(
         arises = node.op == "placeholder" or _multiplies(node) or _has_large_constant(node, dtypes)
         if (arises and node not in small) or (_reads(node, large) and not _bounds(node)):
             large.add(node)
-    calls = (node for node in graph.graph.nodes if node.op == "call_function")
+    calls = (node for node in graph.graph.nodes if node.op == "call_function" and is_pure(node))
     found = [node for node in calls if node in large or _reads(node, large)]
     if as_floats:
         found = [node for node in found if not _needs_no_digits(node, dtypes)]
