@@ -32,19 +32,24 @@ def _first(samples: Samples) -> Samples:
 
 
 def make_qfx(
-    effort: int, attention: str, model: nn.Module, data: Samples, transformer: bool, file: Path
+    effort: int,
+    changes: dict[str, str],
+    model: nn.Module,
+    data: Samples,
+    transformer: bool,
+    file: Path,
 ) -> Made:
     import qfx
 
-    target = dataclasses.replace(qfx.get_target("cpu"), attention=attention)
+    target = dataclasses.replace(qfx.get_target("cpu"), **changes)
     graph = qfx.quantize(model, batches(data, CALIBRATION_BATCH), target=target, effort=effort)
     return qfx.lower(graph, strict=True), lambda: qfx.save(graph, file)
 
 
-def start_qfx(engine: str, model: nn.Module, file: Path, example: Samples) -> Run:
+def start_qfx(engine: str, model: nn.Module, file: Path, example: Samples, **options: str) -> Run:
     import qfx
 
-    return qfx.lower(qfx.load(file), engine=engine, strict=True)
+    return qfx.lower(qfx.load(file), engine=engine, strict=True, **options)
 
 
 def start_float(engine: str, model: nn.Module, file: Path, example: Samples, **options: str) -> Run:
@@ -188,8 +193,8 @@ class Contender:
     transformers: bool | None = None
 
 
-def _qfx(file: str, effort: int, attention: str = "open", only: bool | None = None) -> Contender:
-    make = functools.partial(make_qfx, effort, attention)
+def _qfx(file: str, effort: int, only: bool | None = None, **changes: str) -> Contender:
+    make = functools.partial(make_qfx, effort, changes)
     return Contender("qfx", functools.partial(start_qfx, "openvino"), file, make, only)
 
 
@@ -209,6 +214,13 @@ CONTENDERS = {
     "qfx-effort0": _qfx("effort0.qfx", 0),
     "qfx": _qfx("effort1.qfx", 1),
     "qfx-effort2": _qfx("effort2.qfx", 2),
-    "qfx-scores": _qfx("scores.qfx", 1, "scores", only=True),
+    "qfx-open": _qfx("open.qfx", 1, only=True, attention="open"),
+    "qfx-scores": _qfx("scores.qfx", 1, only=True, attention="scores"),
+    "qfx-float32": Contender(
+        "qfx",
+        functools.partial(start_qfx, "openvino", precision="float32"),
+        "effort1.qfx",
+        transformers=True,
+    ),
     "qfx-onnxruntime": Contender("qfx", functools.partial(start_qfx, "onnxruntime"), "effort1.qfx"),
 }

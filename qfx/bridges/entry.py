@@ -7,6 +7,7 @@ from typing import Protocol, TypeVar, cast
 from torch import nn
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
+from torch.torch_version import TorchVersion
 
 from qfx.bridges import KEY, NOTE
 from qfx.capturing.model import Capture, capture
@@ -17,6 +18,7 @@ from qfx.ir.state import State
 from qfx.targets import Target, get_target
 
 Model = TypeVar("Model")
+LOWEST_TRANSFORMERS = "5.5"
 
 
 class AnyQuantizer(Protocol):
@@ -61,15 +63,27 @@ def capture_of(model: nn.Module) -> Capture:
     own = library is not None and isinstance(model, library.PreTrainedModel)
     if not (own or (isinstance(model, Module) and model.signature.interface)):
         return capture
+    check_transformers()
     from qfx.bridges.transformers import capture as theirs
 
     return theirs
+
+
+def check_transformers() -> None:
+    import transformers
+
+    if TorchVersion(transformers.__version__) < LOWEST_TRANSFORMERS:
+        raise Error(
+            f"qfx needs transformers {LOWEST_TRANSFORMERS} or later, not "
+            f"{transformers.__version__}. Upgrade it with `pip install -U transformers`."
+        )
 
 
 def with_interface(graph: Module) -> Module:
     """Give a loaded graph what its notes say of the model, if that model's library is installed."""
     if NOTE in State(graph).notes:
         try:
+            check_transformers()
             from qfx.bridges.transformers import restore
         except ImportError as error:
             names = ", ".join(graph.signature.arguments)

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from qfx.bridges.entry import check_transformers
 from qfx.cli.models import Source
 from qfx.data.batches import Batches
 from qfx.errors import Error, require
@@ -34,6 +35,7 @@ def reader(
         example = getattr(config, "name_or_path", None) or "NAME"
         raise Error(f"Text needs a tokenizer. Pass --tokenizer {example!s:.200}, or --reference.")
     require("transformers", "Text")
+    check_transformers()
     from qfx.bridges.transformers.hub import load_tokenizer
 
     tokenizer = load_tokenizer(name)

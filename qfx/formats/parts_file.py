@@ -57,10 +57,13 @@ def load(path: PathLike, model: nn.Module) -> Module | Partial:
     for name, tensor in floats.items():
         state[name].data = tensor.to(state[name].device)
     if _checksum(state, floats) != replaced:
+        shared = {id(state[name]) for name in floats}
+        for x in (x for x in state.values() if id(x) not in shared):
+            x.data = torch.full_like(x, torch.nan) if x.is_floating_point() else x.data
         warn(
             "The float weights in this model's quantized submodules are not those of the model "
-            "that was saved. The graphs have their own, so that matters only if the model's code "
-            "reads such a weight directly. If it does, load the float checkpoint first."
+            "that was saved, so the result has NaN in their place. The graphs have their own. If "
+            "the model's code reads such a weight directly, load the float checkpoint first."
         )
     return Partial(model, {p: x.to(device_of(model)) for p, x in parts.items()}, left_out, work)
 

@@ -1,6 +1,7 @@
 """A call that leaves an argument out gets what the model would compute, and no more than that."""
 
 import copy
+import sys
 
 import pytest
 import torch
@@ -90,3 +91,10 @@ def test_a_decoder_is_written_as_a_program_for_plain_batches(tmp_path):
     batch = tokens(3, 11)
     logits = torch.export.load(tmp_path / "model.pt2").module()(*batch.values())["logits"]
     assert sqnr(model_of("llama")(**batch).logits, logits) > 20
+
+
+def test_a_transformers_that_is_too_old_is_named(monkeypatch):
+    model = model_of("gpt2")
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", "4.57.1")
+    with pytest.raises(qfx.Error, match=r"transformers 5\.5 or later, not 4\.57\.1"):
+        qfx.capture(model, tokens())

@@ -196,7 +196,7 @@ CHANGES = {
     "step": _step,
     "fused_step": lambda model: _step(model, fused=True),
     "new_data": _swap_twice,
-    "reset": lambda model: (model.part0.bias.data.add_(1), torch.compiler.reset()),
+    "through_data": lambda model: model.part0.bias.data.add_(1),
 }
 
 

@@ -43,7 +43,10 @@ def test_the_file_holds_the_float_weights_around_the_parts(saved):
     _, x, q, path = saved
     torch.manual_seed(1)
     with pytest.warns(qfx.Warning, match="not those of the model that was saved"):
-        assert torch.equal(qfx.load(path, Detector())(x), q(x))
+        loaded = qfx.load(path, other := Detector())
+    assert torch.equal(loaded(x), q(x))
+    assert any(x.isnan().all() for x in loaded.model.parameters())
+    assert not any(x.isnan().any() for x in other.parameters())
 
 
 def test_lowered_parts_save_their_graphs(saved, tmp_path):

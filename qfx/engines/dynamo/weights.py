@@ -1,5 +1,6 @@
 """Noticing that the weights which a program was built from have changed."""
 
+import ctypes
 import functools
 import operator
 import weakref
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+_SAMPLED = 256
 _version = operator.attrgetter("_version")
 _watching: "weakref.WeakSet[Watch]" = weakref.WeakSet()
 
@@ -34,6 +36,8 @@ class Watch:
         # A tensor that was made in inference mode has no version.
         self._versioned = not any(x.is_inference() for x in tensors)
         self._versions = self._versions_of(tensors)
+        self._windows = [_window(x) for x in tensors if x.is_cpu and x.numel()]
+        self._samples = list(map(bytes, self._windows))
         self._by_value = by_value
         self._values = self._values_of(tensors) if by_value else None
         self._stepped = False
@@ -44,6 +48,8 @@ class Watch:
         """Whether the tensors at the same addresses are still as they were."""
         if self._stepped or self._versions != self._versions_of(tensors):
             return False
+        if self._samples != list(map(bytes, self._windows)):
+            return False
         return self._values is None or self._values.equal(self._values_of(tensors))
 
     def _versions_of(self, tensors: Sequence[Tensor]) -> list[int]:
@@ -52,6 +58,12 @@ class Watch:
 
     def _values_of(self, tensors: Sequence[Tensor]) -> Tensor:
         return torch.cat([tensors[i] for i in self._by_value]).view(torch.uint8)
+
+
+def _window(x: Tensor) -> "ctypes.Array[ctypes.c_char]":
+    """Its first bytes. A write through `.data` leaves the version as it was, but not those."""
+    left = x.untyped_storage().nbytes() - int(x.storage_offset()) * x.itemsize
+    return (ctypes.c_char * min(x.nbytes, left, _SAMPLED)).from_address(x.data_ptr())
 
 
 @functools.cache
