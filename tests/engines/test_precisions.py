@@ -65,7 +65,7 @@ def test_an_int8_transformer_is_in_bfloat16_if_the_cpu_has_it_and_it_costs_nothi
     model = Function(
         lambda x, f, g: g(f(x) + offset), layer, nn.Sequential(nn.LayerNorm(32), nn.Linear(32, 32))
     )
-    graph, x = qfx.quantize(model, torch.randn(16, 20, 32)), torch.randn(4, 20, 32)
+    graph, x = qfx.quantize(model, [*torch.randn(4, 4, 20, 32)]), torch.randn(4, 20, 32)
     fast = qfx.lower(graph, strict=True)
     assert sqnr(model(x), fast(x)) > sqnr(model(x), graph(x)) - 1
     able = openvino._has_bfloat16() and not host_saturates()
