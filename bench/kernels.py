@@ -26,10 +26,11 @@ def peak(work: Path) -> Callable[[], None]:
 def profile(file: Path, example: Samples) -> dict[str, float]:
     """One sample's int8 multiply-adds, and the share of the time that their kernels take."""
     import qfx
+    from qfx.engines.wrappers.bound import runner_of
 
     fast = qfx.lower(qfx.load(file), config={"PERF_COUNT": True})
     [part] = fast.static_plan(tuple(x.shape for x in example)).parts
-    request = part.runner().compiled.create_infer_request()
+    request = runner_of(part.program).compiled.create_infer_request()
     for _ in range(30):
         request.infer([x.numpy() for x in example])
     seconds = collections.Counter[bool]()
@@ -38,6 +39,6 @@ def profile(file: Path, example: Samples) -> dict[str, float]:
         is_int8 = is_product and kernel.node_type != "Convert" and "I8" in kernel.exec_type
         seconds[is_int8] += kernel.real_time.total_seconds()
     return {
-        "multiply_adds": fast.engine.int8_multiply_adds(part.graph),
+        "multiply_adds": fast.engine.multiply_adds(part.graph, "int8"),
         "in_kernels": seconds[True] / seconds.total(),
     }

@@ -25,7 +25,7 @@ from qfx.drivers.budget import Budget, meet, split
 from qfx.drivers.parts import quantize_parts
 from qfx.engines import Engine, Lowered, get_engine, get_exporter, with_rivals
 from qfx.engines.deferred import Deferred
-from qfx.engines.lowered import list_reasons
+from qfx.engines.lowered import list_reasons, lowered
 from qfx.engines.plan import specialize
 from qfx.errors import Error
 from qfx.formats import parts_file
@@ -238,16 +238,17 @@ def lower(
             forms in its first call, and also the other engine unless one is named.
     """
 
-    def lowered(part: object) -> Lowered:
+    def ready(part: object) -> tuple[Module, Engine]:
         own = adopt(part, "lower")
         chosen = get_engine(engine or State(own).engine, options, device_of(own))
-        chosen = chosen if engine or "provider" in options else with_rivals(chosen)
-        return Lowered(_for_engines(own), chosen, strict, check_nan)
+        return _for_engines(own), chosen if engine or "provider" in options else with_rivals(chosen)
 
+    if isinstance(graph, Partial):
+        return graph.map(lambda part: lowered(*ready(part), strict, check_nan))
     if isinstance(graph, GraphModule) and is_reference(graph):
         get_engine(engine or State(graph).engine, options)  # A wrong option is an error at once.
-        return Deferred(graph, autocast.only({})(lowered))
-    return graph.map(lowered) if isinstance(graph, Partial) else lowered(graph)
+        return Deferred(graph, ready, strict, check_nan)
+    return lowered(*ready(graph), strict, check_nan)
 
 
 @autocast.only({})

@@ -8,9 +8,10 @@ from pathlib import Path
 
 import torch
 
-from qfx.engines.base import Engine, Exporter, Runner
+from qfx.engines.base import Engine, Exporter, Traits
 from qfx.engines.lowered import Lowered
-from qfx.engines.program import ProgramFile
+from qfx.engines.pt2_file import ProgramFile
+from qfx.engines.wrappers.bound import Runner
 from qfx.errors import Error
 
 # Each class, in a module that is imported only when it is used.
@@ -24,7 +25,7 @@ _ENGINES = {
 _ON_CPU = ("openvino", "onnxruntime")
 _SUFFIXES = {
     ".onnx": "onnx.file.OnnxFile",
-    ".pt2": "program.ProgramFile",
+    ".pt2": "pt2_file.ProgramFile",
     ".mxr": "migraphx.MxrFile",
     ".engine": "tensorrt.EngineFile",
 }
@@ -55,7 +56,7 @@ def get_engine(
 
 def with_rivals(engine: Engine) -> Engine:
     """The same engine, whose tuning also tries the other CPU engine, if that is installed."""
-    if not engine.tune or engine.rivals or engine.name not in _ON_CPU:
+    if engine.name not in _ON_CPU or not vars(engine)["tune"] or vars(engine)["rivals"]:
         return engine
     shared = {name: getattr(engine, name) for name in ("threads", "verify")}
     others = [x for x in _ON_CPU if x != engine.name and find_spec(x)]
@@ -73,4 +74,4 @@ def get_exporter(path: Path, options: Mapping[str, object]) -> Exporter | Progra
     return _class_taking(options, _SUFFIXES[path.suffix.lower()])(**options)
 
 
-__all__ = ["Engine", "Lowered", "Runner"]
+__all__ = ["Engine", "Lowered", "Runner", "Traits"]

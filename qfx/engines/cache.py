@@ -1,9 +1,8 @@
-"""Keeping compiled programs: in memory between calls, and on disk between processes."""
+"""Keeping compiled programs on disk, for other processes."""
 
-import collections
 import hashlib
 import logging
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
@@ -18,32 +17,7 @@ from qfx.formats.atomic import PathLike, replacing
 from qfx.ir.edit import attribute, value_of
 
 Program = TypeVar("Program")
-_KEPT_CALLS = 1024
 _log = logging.getLogger(__name__)
-
-
-class Recent(dict[Hashable, Program]):
-    """The last few programs that were made. As a dict, it has the one that served each call.
-
-    So a call that was seen before costs one lookup, however long finding its program took.
-    """
-
-    def __init__(self, limit: int) -> None:
-        self.made = collections.deque[tuple[Hashable, Program]](maxlen=limit)
-
-    def find(self, key: Hashable, fits: Callable[[Program], bool] = bool) -> Program | None:
-        return next((p for other, p in list(self.made) if other == key and fits(p)), None)
-
-    def add(self, key: Hashable, program: Program) -> None:
-        if len(self.made) == self.made.maxlen:
-            self.clear()  # Nothing may keep the oldest program alive.
-        self.made.append((key, program))
-
-    def serve(self, call: Hashable, program: Program) -> Program:
-        if len(self) == _KEPT_CALLS:
-            self.clear()
-        self[call] = program
-        return program
 
 
 def fingerprint(part: GraphModule, *context: object) -> str:

@@ -7,9 +7,11 @@ import torch
 from torch import nn
 from torch.export import Dim
 
+from qfx.capturing import autocast
 from qfx.capturing.model import capture
 from qfx.capturing.model import lock as capture_lock
 from qfx.data.calls import Call
+from qfx.engines.base import Engine
 from qfx.engines.lowered import Lowered
 from qfx.errors import Error
 from qfx.ir.module import Module, device_of
@@ -17,28 +19,27 @@ from qfx.ir.types import Anything
 
 
 class Deferred(Lowered):
-    """Turns into a plain `Lowered` in its first call, as PyTorch's lazy modules do."""
+    """`ready` takes the captured graph, and returns the one to run and its engine."""
 
-    def __init__(self, model: nn.Module, lower: Callable[[Module], Lowered]) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        ready: Callable[[Module], tuple[Module, Engine]],
+        strict: bool,
+        check_nan: bool,
+    ) -> None:
         nn.Module.__init__(self)
-        self._pending, self.training = (copy.deepcopy(model), lower), False
+        self._strict, self._check_nan, self.training = strict, check_nan, False
+        self._pending = [(copy.deepcopy(model), ready)]
 
     @torch.compiler.disable
     def forward(self, *args: object, **kwargs: object) -> Anything:
-        with capture_lock, torch.inference_mode(False):
-            if type(self) is Deferred:
-                model, lower = self._pending
-                call = Call(args, kwargs).map(lambda x: x.detach().to(device_of(model), copy=True))
-                sizes = [
-                    (i, *at) for i, x in enumerate(call.tensors()) for at in enumerate(x.shape)
-                ]
-                axes: dict[tuple[int, int], object] = {
-                    (i, axis): Dim.AUTO for i, axis, size in sizes if size > 1
-                }
-                vars(self).update(vars(lower(capture(model, call, axes))) | _hooks(self))
-                object.__setattr__(self, "__class__", Lowered)
-                del self._pending
-        return Lowered.forward(self, *args, **kwargs)
+        if self._pending:
+            with capture_lock, torch.inference_mode(False), autocast.only({}):
+                for model, ready in self._pending:
+                    self._bind(*ready(_captured(model, Call(args, kwargs))))
+                self._pending = []
+        return super().forward(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Anything:
         if name in ("graph", "plan", "engine"):
@@ -48,12 +49,16 @@ class Deferred(Lowered):
             )
         return super().__getattr__(name)
 
-    def __deepcopy__(self, memo: dict[int, object]) -> "Deferred":
-        return Deferred(*self._pending)
+    def __deepcopy__(self, memo: dict[int, object]) -> Lowered:
+        if not self._pending:
+            return super().__deepcopy__(memo)
+        return Deferred(*self._pending[0], self._strict, self._check_nan)
 
     def extra_repr(self) -> str:
-        return "not called yet"
+        return "not called yet" if self._pending else super().extra_repr()
 
 
-def _hooks(module: nn.Module) -> dict[str, object]:
-    return {name: value for name, value in vars(module).items() if "hook" in name}
+def _captured(model: nn.Module, call: Call) -> Module:
+    call = call.map(lambda x: x.detach().to(device_of(model), copy=True))
+    sizes = [(i, *at) for i, x in enumerate(call.tensors()) for at in enumerate(x.shape)]
+    return capture(model, call, {(i, axis): Dim.AUTO for i, axis, size in sizes if size > 1})

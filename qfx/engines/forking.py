@@ -1,15 +1,40 @@
-"""Keeping lowered modules usable in a forked child, which has none of its parent's threads."""
+"""Compiling beside other threads, and in a forked child, which has none of its parent's."""
 
 import ctypes
+import logging
 import os
 import threading
 import time
 import weakref
+from collections.abc import Callable
+
+import torch
 
 compiling = threading.RLock()
 """Held to make a plan or a program. A fork waits for it, so that no child gets half of one."""
 
 _programs: weakref.WeakSet[object] = weakref.WeakSet()
+_NAME = "qfx"
+
+
+def at_once(compile: Callable[[], None], problem: str) -> None:
+    """Make a program that is only faster than the one in use, so a failure is only logged."""
+    try:
+        with compiling, torch.no_grad():
+            compile()
+    except Exception as error:
+        logging.getLogger(__name__).warning("%s: %s", problem, error)
+
+
+def in_background(compile: Callable[[], None], problem: str) -> threading.Thread:
+    (worker := threading.Thread(target=at_once, args=(compile, problem), name=_NAME)).start()
+    return worker
+
+
+def wait() -> None:
+    for thread in threading.enumerate():
+        if thread.name == _NAME and thread.is_alive():
+            thread.join()
 
 
 class _Running:

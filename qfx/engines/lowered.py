@@ -1,30 +1,27 @@
 """The module that `qfx.lower` returns.
 
-A graph goes one way. For one input shape or for all (`plans.py`), it is specialized and partitioned
-(`plan.py`). On a part's first call, the engine converts and compiles it, and then runs it
-(`part.py`). A call with a `Cache` leaves that with an engine that can keep it (`stateful.py`).
+A call goes one way, with a cache or without. `plans.py` chooses the plan for its shapes, and
+`plan.py` runs that plan's parts. Each has one of the engine's programs, made of `wrappers/`.
 """
 
 import copy
-import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 import torch
 from torch import nn
 from torch.fx import Node
 
-from qfx.engines import padding
+from qfx.engines import forking, padding
 from qfx.engines.base import Engine
-from qfx.engines.part import Shapes
 from qfx.engines.plan import Plan
-from qfx.engines.plans import Plans
+from qfx.engines.plans import Key, Plans
 from qfx.engines.safeguards import LargeIntegers
-from qfx.engines.stateful import StatefulPlan, state_argument
+from qfx.engines.wrappers import remarks_of
 from qfx.errors import Error, warn
 from qfx.ir import qdq
-from qfx.ir.cache import Cache
+from qfx.ir.cache import unpacked
 from qfx.ir.module import Module
 from qfx.ir.origin import describe
 from qfx.ir.types import Anything, Runtime
@@ -44,38 +41,46 @@ class Lowered(nn.Module):
         self, graph: Module, engine: Engine, strict: bool = False, check_nan: bool = False
     ) -> None:
         super().__init__()
-        self._strict, self._check_nan, self._process = strict, check_nan, os.getpid()
-        self.engine, self._device = engine, engine.device()
-        self.signature = graph.signature
-        graph = graph.to(self._device)
+        self._strict, self._check_nan = strict, check_nan
+        self._bind(graph, engine)
+        self.eval()
+
+    def _bind(self, graph: Module, engine: Engine) -> None:
+        self.engine, self.signature, self._process = engine, graph.signature, os.getpid()
+        graph = graph.to(engine.device())
         engine.check(graph)
         if slow := engine.slow_layers(graph):
             warn(f"{engine.name} computes in float {list_reasons(slow, 1)}.")
         # Not a submodule: programs read or repack its weights, and could not follow `.to()`.
         self.__dict__["graph"] = graph
-        self._reports = _Reports(engine.name, strict)
+        self._reports = _Reports(engine.name, self._strict)
         self._plans = Plans(graph, engine, self._reports.add)
         self.plan = self._plans.for_shapes(tuple(x.shape for x in self.signature.inputs))
-        self._stateful = self._stateful_plan()
+        wants_all = self.signature.cache_name and engine.traits.takes_empty
+        if wants_all and not self._plans.dynamic() and self.signature.supplies_state:
+            warn(
+                f"{engine.name} cannot run all of this graph for any length. It compiles for "
+                "several lengths, and copies the cache for each token."
+            )
         self._padder = self._new_padder()
-        if interface := self.signature.interface:
-            self.__class__ = type(interface.name, (type(self),), {})
-        self.eval()
 
     def _new_padder(self) -> padding.Padder | None:
-        graph, interface = self.graph, self.signature.interface
+        graph, interface, traits = self.graph, self.signature.interface, self.engine.traits
         # A scale that is found at run time would take the padding in.
         dynamic_scales = graph.graph.find_nodes(op="call_function", target=qdq.CHOOSE)
         if not (interface and interface.padding) or dynamic_scales:
             return None
-        make = functools.partial(padding.Padder, graph, padding.proved(graph, interface.padding))
-        if self.engine.static_shapes is None or not self._plans.dynamic():
+
+        def make(rounded: Callable[[int], int], *pays: padding.Pays) -> padding.Padder:
+            return padding.Padder(graph, padding.proved(graph, interface.padding), rounded, *pays)
+
+        if not self._plans.dynamic():
             return make(padding.bucket)
-        if not self.engine.takes_empty:
+        if not traits.takes_empty:
             return make(padding.not_empty)
-        if self.signature.state or not self.engine.pays_to_pad():
-            return None
-        return make(padding.near, self._plans.is_quicker_padded)
+        if traits.pads and not self.signature.state:
+            return make(padding.near, self._plans.is_quicker_padded)
+        return None
 
     @torch.compiler.disable
     def forward(self, *args: object, **kwargs: object) -> Anything:
@@ -85,75 +90,34 @@ class Lowered(nn.Module):
         if self._process != os.getpid():  # After a fork, OpenMP waits for threads that are gone.
             torch.set_num_threads(1)
             self._process = os.getpid()
-        if self._stateful and (result := self._with_cache(self._stateful, args, kwargs)):
-            return result[0]
-        inputs = self.signature.flatten(args, kwargs)
-        self._check(inputs)
-        outputs = self._padder(self._run, inputs) if self._padder else self._run(inputs)
-        return self.signature.unflatten(outputs, args, kwargs)
+        inputs, cache = self.signature.flatten_holding(args, kwargs)
+        self._check(inputs[:-1] if cache and cache.in_engine else unpacked(inputs))
+        outputs = self._padder(self._run, unpacked(inputs)) if self._padder else self._run(inputs)
+        return self.signature.unflatten(outputs, args, kwargs, cache)
 
-    def _check(self, inputs: list[torch.Tensor]) -> None:
-        if self._check_nan:
-            self._refuse_nan(inputs)
+    def _check(self, inputs: Sequence[torch.Tensor]) -> None:
         if torch.is_grad_enabled() and any(x.requires_grad for x in inputs):
             raise Error(
                 f"An input requires gradients, but {self.engine.name} computes none. "
                 "Call the model under `torch.no_grad()`, or detach the input."
             )
+        for declared, x in zip(
+            self.signature.inputs, inputs if self._check_nan else (), strict=False
+        ):
+            if x.is_floating_point() and x.isnan().any():
+                raise Error(
+                    f"The input {declared.name} holds NaN. Fix the data, or fill it in with "
+                    "`torch.nan_to_num`."
+                )
 
-    def _run(self, inputs: list[torch.Tensor]) -> Sequence[Runtime]:
+    def _run(self, inputs: Sequence[Runtime]) -> Sequence[Runtime]:
         try:
-            return self._run_on(self._plans, inputs)
+            return self._plans(inputs)
         except LargeIntegers:
             plans = Plans(self.graph, self.engine, self._reports.add, exact=True)
-        outputs = self._run_on(plans, inputs)
+        outputs = plans(inputs := unpacked(inputs))
         self._plans, self.plan = plans, plans.for_shapes(tuple(x.shape for x in inputs))
         return outputs
-
-    def _run_on(self, plans: Plans, inputs: list[torch.Tensor]) -> Sequence[Runtime]:
-        plan = plans.for_call(inputs)
-        for x in inputs:
-            if x.device != self._device:
-                outputs = plan.run(*(y.to(self._device) for y in inputs))
-                outputs = [y.to(inputs[0].device) if torch.is_tensor(y) else y for y in outputs]
-                break
-        else:
-            outputs = plan.run(*inputs)
-        for part in plan.parts:
-            if part.failure is not None:
-                self._reports.add({plan.ops_of(part)[-1]: part.failure})
-                plan.drop(part, part.failure)
-                plans.give_up(plan)
-        return outputs
-
-    def _stateful_plan(self) -> StatefulPlan | None:
-        if not (self.engine.keeps_state and state_argument(self.signature)):
-            return None
-        dynamic = self._plans.dynamic()
-        plan = dynamic and StatefulPlan(dynamic[0], self.engine)
-        if self.signature.supplies_state and not (plan and plan.fits()):
-            warn(
-                f"{self.engine.name} cannot run all of this graph with its cache, and for any "
-                "length. It compiles for several lengths, and copies the cache for each token."
-            )
-        return plan if plan and plan.fits() else None
-
-    def _with_cache(
-        self, plan: StatefulPlan, args: Sequence[object], kwargs: dict[str, object]
-    ) -> list[object]:
-        """The result, if the call has a `Cache` and the engine keeps it."""
-        signature, interface = self.signature, self.signature.interface
-        given = signature.bind(args, kwargs)
-        own = interface.arguments(given, signature) if interface else given
-        if not isinstance(cache := own.get(str(plan.name)), Cache):
-            return []
-        if (outputs := plan(own, self._check)) is None:
-            if plan.failure is not None:
-                self._stateful = None
-                warn(f"{self.engine.name} does not keep the cache, because {plan.failure}.")
-            return []
-        result = signature.result.build(iter(outputs))
-        return [interface.result(result, cache, given) if interface else result]
 
     def __getattr__(self, name: str) -> Anything:
         try:
@@ -176,27 +140,24 @@ class Lowered(nn.Module):
 
     def like(self, graph: Module) -> "Lowered":
         """Another graph on the same engine, with the same options."""
-        return Lowered(graph, self.engine, self._strict, self._check_nan)
+        return lowered(graph, self.engine, self._strict, self._check_nan)
 
     def wait(self) -> None:
         """Return when nothing is being compiled in the background, as before timing the module."""
-        self._plans.wait()
+        forking.wait()
 
-    def _refuse_nan(self, inputs: list[torch.Tensor]) -> None:
-        for declared, x in zip(self.signature.inputs, inputs, strict=False):
-            if x.is_floating_point() and x.isnan().any():
-                raise Error(
-                    f"The input {declared.name} holds NaN. Fix the data, or fill it in with "
-                    "`torch.nan_to_num`."
-                )
-
-    def static_plan(self, shapes: Shapes) -> Plan:
+    def static_plan(self, shapes: Key) -> Plan:
         """A plan in which every size is a number, for reports."""
         return self._plans.static(shapes)
 
     def in_pytorch(self) -> dict[Node, str]:
         """What PyTorch has been left with at any shape so far, with the reasons."""
         return dict(list(self._reports.made.values()))
+
+    def remarks(self) -> list[str]:
+        """Why its programs so far are slower than they might be."""
+        parts = [part for plan in self._plans.in_use() for part in plan.parts]
+        return list(dict.fromkeys(x for part in parts for x in remarks_of(part.program)))
 
     def __deepcopy__(self, memo: dict[int, object]) -> "Lowered":
         return self.like(copy.deepcopy(self.graph, memo))
@@ -206,6 +167,13 @@ class Lowered(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{self.engine}, parts={len(self.plan.parts)}"
+
+
+def lowered(graph: Module, engine: Engine, strict: bool, check_nan: bool) -> Lowered:
+    """A library may recognise its model by the name of the class."""
+    interface = graph.signature.interface
+    cls = type(interface.name, (Lowered,), {}) if interface else Lowered
+    return cls(graph, engine, strict, check_nan)
 
 
 class _Reports:

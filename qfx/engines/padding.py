@@ -10,6 +10,7 @@ from torch import Tensor
 from qfx.capturing.eval_mode import evaluating
 from qfx.capturing.model import close, tolerance_for
 from qfx.converters.table import shape_of
+from qfx.engines.sizes import input_shapes
 from qfx.ir import conditions
 from qfx.ir.edit import results_of, value_of
 from qfx.ir.interface import Padding
@@ -19,6 +20,7 @@ from qfx.ir.run import run
 from qfx.ir.types import Runtime
 
 _SHORTEST, _STEP = 16, 8
+Pays = Callable[[Sequence[Tensor], Sequence[Tensor]], bool]
 
 
 def bucket(size: int) -> int:
@@ -46,10 +48,10 @@ class Padder:
         graph: Module,
         padding: Sequence[Padding],
         rounded: Callable[[int], int],
-        pays: Callable[[list[Tensor], list[Tensor]], bool] = lambda *_: True,
+        pays: Pays = lambda *_: True,
     ) -> None:
         self._rounded, self._pays, self._conditions = rounded, pays, graph.signature.conditions
-        self._inputs = [shape_of(value_of(x)) for x in graph.graph.find_nodes(op="placeholder")]
+        self._inputs = input_shapes(graph)
         values = map(value_of, results_of(graph))
         self._outputs = [shape_of(x) if isinstance(x, Tensor) else () for x in values]
         shapes = {x.name: s for x, s in zip(graph.signature.inputs, self._inputs, strict=True)}
@@ -59,7 +61,7 @@ class Padder:
         self._limits = {n: interface and interface.longest(one.input) for n, one in sizes.items()}
 
     def __call__(
-        self, compute: Callable[[list[Tensor]], Sequence[Runtime]], inputs: list[Tensor]
+        self, compute: Callable[[Sequence[Tensor]], Sequence[Runtime]], inputs: Sequence[Tensor]
     ) -> Sequence[Runtime]:
         pairs = zip(self._inputs, inputs, strict=True)
         sizes = {s: n for shape, x in pairs for s, n in zip(shape, x.shape, strict=True)}
@@ -90,8 +92,7 @@ class Padder:
 
 def proved(graph: Module, padding: Sequence[Padding]) -> list[Padding]:
     """Of those that passed `is_hidden`, the ones that no op but attention could see."""
-    nodes = zip(graph.signature.inputs, graph.graph.find_nodes(op="placeholder"), strict=True)
-    shapes = {x.name: shape_of(value_of(node)) for x, node in nodes}
+    shapes = {x.name: s for x, s in zip(graph.signature.inputs, input_shapes(graph), strict=True)}
     return [
         one
         for one in padding

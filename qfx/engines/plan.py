@@ -2,18 +2,24 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 
 import torch
-from torch.fx import Node
+from torch import Tensor, nn
+from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from qfx.converters.partition import partition
 from qfx.engines.base import Engine
-from qfx.engines.part import Part, Shapes
 from qfx.engines.safeguards import Safeguards
+from qfx.engines.sizes import Shapes
+from qfx.engines.wrappers import Program
+from qfx.errors import EngineFailure
 from qfx.ir import qdq
-from qfx.ir.edit import is_pure, value_of
+from qfx.ir.cache import Held, unpacked
+from qfx.ir.edit import is_pure, value_of, without_signature
 from qfx.ir.module import Module
+from qfx.ir.types import Runtime
 
 
 def specialize(graph: Module, shapes: Shapes | None, device: torch.device) -> Module:
@@ -32,26 +38,63 @@ def specialize(graph: Module, shapes: Shapes | None, device: torch.device) -> Mo
     return special
 
 
+class Part(nn.Module):
+    """A subgraph that `program` runs until that fails or is wrong, and `otherwise` from then on."""
+
+    def __init__(self, graph: GraphModule, program: Program, otherwise: Program) -> None:
+        super().__init__()
+        self.graph, self.program, self._otherwise = graph, program, otherwise
+        self.failure: str | None = None
+
+    def forward(self, *inputs: Tensor) -> Sequence[Tensor]:
+        if (failure := self.failure) is None:
+            try:
+                return self.program(*inputs)
+            except EngineFailure as error:
+                failure = str(error).rstrip(".")
+        with torch.no_grad():  # If this raises too, the inputs are at fault.
+            outputs = self._otherwise(*unpacked(inputs))
+        self.failure = failure
+        return outputs
+
+    __call__ = forward  # Hooks have no use here, and looking for them takes time.
+
+
 class Plan:
     """The engine's parts of a specialized graph, with PyTorch between them.
 
     Attributes:
-        run: From the graph's flat inputs to its flat outputs.
         in_pytorch: Why each node that the engine does not run is left out.
+        stateful: The whole graph as one part, if the engine can hold its state.
     """
 
     def __init__(self, graph: Module, shapes: Shapes | None, engine: Engine, exact: bool) -> None:
         """With `exact`, integers that may be too large for the engine stay in PyTorch."""
-        special = functools.partial(specialize, shapes=shapes, device=engine.device())
-        self.safeguards = Safeguards(graph, special, engine, exact)
-        graph = self.safeguards.graph
+        self._device, signature = engine.device(), graph.signature
+        special = functools.partial(specialize, shapes=shapes, device=self._device)
+        self._safeguards = Safeguards(graph, special, engine, exact)
+        self.graph = graph = self._safeguards.graph
         reasons, constants = engine.unsupported(graph)
-        risks = {x: why for x, why in self.safeguards.in_pytorch.items() if x not in constants}
+        risks = {x: why for x, why in self._safeguards.in_pytorch.items() if x not in constants}
         outer, parts, self.in_pytorch = partition(graph, risks | reasons, constants)
-        self.graph, self.run = graph, functools.partial(self.safeguards, outer.forward)
-        self.parts = [Part(part, engine) for part in parts.values()]
+        self.parts = [Part(part, engine.program(part), part.forward) for part in parts.values()]
         for name, part in zip(parts, self.parts, strict=True):
             outer.add_module(name, part)
+        self._forward: Program = outer.forward
+        self.stateful: Part | None = None
+        if shapes is None and signature.cache_name and not self.in_pytorch:
+            program = engine.stateful(whole := without_signature(graph), len(signature.state))
+            self.stateful = Part(whole, program, outer.forward) if program else None
+
+    def __call__(self, *inputs: Runtime) -> Sequence[Runtime]:
+        for x in inputs:
+            if isinstance(x, Held):
+                assert self.stateful
+                return self._safeguards(self.stateful, *inputs)
+            if x.device != self._device:
+                outputs = self(*(y.to(self._device) for y in unpacked(inputs)))
+                return [y.to(inputs[0].device) if torch.is_tensor(y) else y for y in outputs]
+        return self._safeguards(self._forward, *inputs)
 
     def ops_of(self, part: Part) -> list[Node]:
         """The graph's nodes that a part computes, without its Q and DQ unless those are all."""

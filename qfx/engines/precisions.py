@@ -1,8 +1,10 @@
 """Which precisions are tried for a graph's float work."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import ClassVar, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,7 +12,7 @@ from torch.fx import GraphModule, Node
 
 from qfx.engines.verify import Rounding
 from qfx.engines.wrappers import Program
-from qfx.engines.wrappers.checked import Attempt
+from qfx.engines.wrappers.checked import Attempt, Checked
 from qfx.errors import Error
 from qfx.ir import fused, qdq
 from qfx.ir.edit import is_float, is_pointwise, op_of, value_of
@@ -38,35 +40,53 @@ def narrowed(precision: str | None) -> torch.dtype | None:
     return None if precision in (None, "float32") else DTYPES[str(precision)]
 
 
-def as_chosen(precision: str) -> Rounding:
-    """An engine may also add up in the type that the user chose."""
-    if (dtype := DTYPES.get(precision, torch.float32)) == torch.float32:
-        return Rounding()
-    return Rounding(dtype, harmless=-20 * math.log10(8 * torch.finfo(dtype).eps))
+class Narrows(Protocol):
+    """An engine whose `precision` names the type of its float work, if the user has chosen one."""
+
+    name: ClassVar[str]
+
+    @property
+    def precision(self) -> str | None: ...
+
+    @property
+    def verify(self) -> bool: ...
+
+    def narrower(self, part: GraphModule) -> Sequence[str]:
+        """The precisions that are faster than float32, to be tried in turn."""
 
 
-def attempts(
-    part: GraphModule,
-    narrower: Sequence[str],
-    make: Callable[[str | None], Program],
-    everywhere: bool,
-) -> list[Attempt]:
-    """The narrower precisions in turn, and then the graph's own.
+E = TypeVar("E", bound=Narrows)
+
+
+def checked(
+    engine: E, part: GraphModule, make: Callable[[E], Program], everywhere: bool = True
+) -> Program:
+    """The program in the chosen precision, or else in the narrowest that is harmless.
 
     A graph in which nothing is quantized has asked for no rounding, and gets none.
 
     Args:
         everywhere: Whether the engine narrows all float ops, and not only the products.
     """
-    nodes, found = part.graph.nodes, []
+    if not engine.verify:
+        return make(engine)
+    nodes, attempts = part.graph.nodes, []
     rounds = any(qdq.is_qdq(node) or fused.is_fused(node) for node in nodes)
-    if rounds and any(_is_heavy(x) and value_of(x).dtype == torch.float32 for x in nodes):
-        for name in narrower:
-            risk = functools.partial(_risk, part, DTYPES[name], everywhere)
-            # bfloat16 rounds nearly as much as int8 does, and could pass for chance.
-            rounding = Rounding(harmless=_HARMLESS, by_chance=name == "float16")
-            found.append(Attempt(make(name), rounding, risk, name))
-    return [*found, Attempt(make(None))]
+    wide = any(_is_heavy(x) and value_of(x).dtype == torch.float32 for x in nodes)
+    for name in engine.narrower(part) if rounds and wide and not engine.precision else ():
+        risk = functools.partial(_risk, part, DTYPES[name], everywhere)
+        # bfloat16 rounds nearly as much as int8 does, and could pass for chance.
+        rounding = Rounding(harmless=_HARMLESS, by_chance=name == "float16")
+        narrow = dataclasses.replace(engine, precision=name)  # type: ignore[type-var]
+        attempts.append(Attempt(make(narrow), rounding, risk, name))
+    own = Attempt(make(engine), as_chosen(engine.precision))
+    return Checked(part, engine.name, [*attempts, own])
+
+
+def as_chosen(precision: str | None) -> Rounding:
+    """An engine may also add up in the type that the user chose."""
+    dtype = narrowed(precision)
+    return Rounding(dtype, -20 * math.log10(8 * torch.finfo(dtype).eps)) if dtype else Rounding()
 
 
 def _is_heavy(node: Node) -> bool:

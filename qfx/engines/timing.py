@@ -8,6 +8,8 @@ import torch
 
 # An engine's threads spin for a while after a call, and would slow the next contender.
 _PAUSE = 0.05
+LEAST_GAIN = 1.02
+"""What tuning asks of a change, so that noise does not choose."""
 
 
 @torch.no_grad()

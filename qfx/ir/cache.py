@@ -1,19 +1,36 @@
 """State that lasts from one call to the next, which an engine may keep on its own side."""
 
 from collections.abc import Iterable, Sequence
-from typing import Protocol
 
 from torch import Tensor
 
+from qfx.ir.types import Runtime
 
-class Session(Protocol):
-    """A cache's tensors while an engine holds them. `shape` is that of the first."""
 
-    shape: Sequence[int]
+class Held:
+    """All of a graph's state, as the last input of a program or as its last output.
 
-    def read(self) -> list[Tensor]: ...
+    This class holds tensors. An engine's subclass holds its own copy, which the next call uses up.
+    """
 
-    def reorder(self, rows: Tensor) -> None: ...
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self._tensors = tensors
+
+    @property
+    def shape(self) -> Sequence[int]:
+        """The first tensor's, from which the others' follow."""
+        return self._tensors[0].shape
+
+    def read(self) -> list[Tensor]:
+        return self._tensors
+
+    def reorder(self, rows: Tensor) -> None:
+        self._tensors = [x.index_select(0, rows.to(x.device)) for x in self._tensors]
+
+
+def unpacked(values: Sequence[Runtime]) -> Sequence[Runtime]:
+    """A program's inputs or outputs, with the state as tensors."""
+    return [*values[:-1], *values[-1].read()] if values and isinstance(values[-1], Held) else values
 
 
 class Cache:
@@ -24,31 +41,29 @@ class Cache:
     """
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
-        self._tensors = list(tensors)
-        self.count = len(self._tensors)
-        self.session: Session | None = None
+        self.held = Held(list(tensors))
+        self.count = len(self.held.read())
+        self.checked_by: object = None
+
+    @property
+    def in_engine(self) -> bool:
+        return type(self.held) is not Held
 
     @property
     def tensors(self) -> list[Tensor]:
         """The list itself, to read or to change. It is copied out of an engine that holds it."""
-        if self.session is not None:
-            self._tensors, self.session = self.session.read(), None
-        return self._tensors
+        if self.in_engine:
+            self.held = Held(self.held.read())
+        return self.held.read()
 
     @property
     def shape(self) -> Sequence[int]:
         """The first tensor's shape, which needs no copy."""
-        return self._tensors[0].shape if self.session is None else self.session.shape
+        return self.held.shape
 
     def reorder(self, rows: Tensor) -> None:
         """Select these rows of each tensor, as a beam search does."""
-        if self.session is None:
-            self._tensors = [x.index_select(0, rows.to(x.device)) for x in self._tensors]
-        else:
-            self.session.reorder(rows)
-
-    def hand_over(self, session: Session) -> None:
-        self._tensors, self.session = [], session
+        self.held.reorder(rows)
 
     def __reduce__(self) -> tuple[type["Cache"], tuple[list[Tensor]]]:
-        return Cache, (self._tensors if self.session is None else self.session.read(),)
+        return Cache, (self.held.read(),)

@@ -1,5 +1,7 @@
 """The layers of a Q/DQ graph, by what is quantized in them."""
 
+from collections.abc import Callable
+
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
@@ -7,6 +9,8 @@ from qfx.ir import qdq
 from qfx.ir.edit import arguments, constant_of, operand, value_of
 from qfx.ir.grid import Grid
 from qfx.ir.roles import is_product, role_of
+
+_NO_SCORES = "it has no kernel for attention with a quantized query and key"
 
 
 def known_value(node: object) -> Tensor | None:
@@ -59,3 +63,23 @@ def compressed_layers(graph: GraphModule) -> dict[Node, Grid]:
     """Each with the grid of its weight."""
     found = filter(is_compressed_layer, graph.graph.nodes)
     return {node: grid for node in found if (grid := Grid.of(operand(node, 1)))}
+
+
+def slow_layers(
+    graph: GraphModule,
+    both: Callable[[Node], str | None] = lambda _: None,
+    weight: Callable[[Node, Grid], str | None] = lambda *_: None,
+    scores: Callable[[Node], str | None] = lambda _: _NO_SCORES,
+) -> dict[Node, str]:
+    """The quantized layers that an engine computes in float, each with the reason.
+
+    Args:
+        both: Why it does so for a layer whose operands are both quantized.
+        weight: What sort of weight a layer has, if the engine cannot keep that compressed.
+        scores: Why it does so for attention with a quantized query and key.
+    """
+    found = {node: both(node) for node in quantized_layers(graph)}
+    for node, grid in compressed_layers(graph).items():
+        found[node] = (lacking := weight(node, grid)) and f"it has no kernel for {lacking}"
+    found |= {node: scores(node) for node in graph.graph.nodes if has_quantized_scores(node)}
+    return {node: why for node, why in found.items() if why}

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import inspect
 from collections.abc import Sequence
 
@@ -11,7 +12,7 @@ from torch.fx.graph import CodeGen
 
 from qfx.errors import Error
 from qfx.ir import conditions
-from qfx.ir.cache import Cache
+from qfx.ir.cache import Cache, Held
 from qfx.ir.conditions import Condition
 from qfx.ir.interface import Interface
 from qfx.ir.tree import Tree
@@ -27,6 +28,12 @@ class Input:
     shape: tuple[int, ...]
     dynamic: tuple[int, ...] = ()
 
+    def takes(self, shape: Sequence[int]) -> bool:
+        fits = len(shape) == len(self.shape)
+        for axis, size in enumerate(self.shape):
+            fits = fits and (axis in self.dynamic or shape[axis] == size)
+        return fits
+
     def check(self, x: object) -> None:
         if not isinstance(x, torch.Tensor):
             raise Error(f"The input {self.name} must be a tensor, not {type(x).__name__}.")
@@ -35,11 +42,7 @@ class Input:
                 f"The input {self.name} has dtype {x.dtype}, but the graph takes {self.dtype}. "
                 f"Convert it with `.to({self.dtype})`."
             )
-        shape = x.shape
-        fits = len(shape) == len(self.shape)
-        for axis, size in enumerate(self.shape):
-            fits = fits and (axis in self.dynamic or shape[axis] == size)
-        if not fits:
+        if not self.takes(shape := x.shape):
             sizes = ["any" if i in self.dynamic else str(n) for i, n in enumerate(self.shape)]
             raise Error(
                 f"The input {self.name} has shape {tuple(shape)}, but the graph takes "
@@ -79,16 +82,54 @@ class Signature:
 
     def flatten(self, args: Sequence[object], kwargs: dict[str, object]) -> list[torch.Tensor]:
         """The graph's inputs for a call, once it is certain that the graph is right for them."""
+        return self._checked(self.leaves(self._own(args, kwargs)))
+
+    def flatten_holding(
+        self, args: Sequence[object], kwargs: dict[str, object]
+    ) -> tuple[list[Runtime], Cache | None]:
+        """As `flatten`, but what a `Cache` holds is one input, the last. The cache comes too."""
+        own = self._own(args, kwargs)
+        if not isinstance(cache := own.get(self.cache_name), Cache):
+            return self._checked(self.leaves(own)), None
+        if cache.in_engine and cache.checked_by is self:
+            del own[self.cache_name]
+            return self._stateless._checked([*self._stateless.leaves(own), cache.held]), cache
+        inputs, cache.checked_by = self._checked(self.leaves(own)), self
+        return [*inputs[: -len(self.state)], cache.held], cache
+
+    @functools.cached_property
+    def cache_name(self) -> str:
+        """The last argument's name if it is a list of the state and nothing else, or else ""."""
+        name, tree = next(reversed(self.arguments.items()), ("", None))
+        if tree is None or tree.kind != "list" or any(x.kind != "leaf" for x in tree.children):
+            return ""
+        count = len(tree.children)
+        first = len(self.inputs) - count, len(self.result.paths(""))
+        pairs = [(first[0] + i, first[1] + i) for i in range(count)]
+        return name if count and list(map(tuple, self.state)) == pairs else ""
+
+    @functools.cached_property
+    def _stateless(self) -> "Signature":
+        """Of the state, its conditions know only the first tensor's shape."""
+        count = len(self.inputs) - len(self.state)
+        known = [c for c in self.conditions if all(x[1] <= count for x in conditions.sizes_in(c))]
+        arguments = {name: x for name, x in self.arguments.items() if name != self.cache_name}
+        return dataclasses.replace(self, arguments=arguments, conditions=tuple(known))
+
+    def _own(self, args: Sequence[object], kwargs: dict[str, object]) -> dict[str, object]:
         given = self.bind(args, kwargs)
-        tensors = self.leaves(self.interface.arguments(given, self) if self.interface else given)
+        return self.interface.arguments(given, self) if self.interface else given
+
+    def _checked(self, inputs: list[Runtime]) -> list[Runtime]:
+        shapes = [x.shape for x in inputs] if self.conditions else []
         for condition in self.conditions:
-            if not conditions.evaluate(condition, [x.shape for x in tensors]):
+            if not conditions.evaluate(condition, shapes):
                 raise Error(
                     f"The graph holds only where {self.show(condition)}, but the inputs have "
-                    f"shapes {[tuple(x.shape) for x in tensors[:8]]}. Use such shapes, or capture "
+                    f"shapes {list(map(tuple, shapes[:8]))}. Use such shapes, or capture "
                     "the model on these."
                 )
-        return tensors
+        return inputs
 
     def bind(self, args: Sequence[object], kwargs: dict[str, object]) -> dict[str, object]:
         """A call's arguments by name."""
@@ -112,7 +153,7 @@ class Signature:
             if name not in self.defaults:
                 raise Error(f"The graph was captured without an argument {name!r}. Leave it out.")
             Tree("constant", self.defaults[name]).flatten(item, name, [])
-        for expected, tensor in zip(self.inputs, tensors, strict=True):
+        for expected, tensor in zip(self.inputs, tensors, strict=False):
             expected.check(tensor)
         return tensors
 
@@ -121,9 +162,15 @@ class Signature:
         outputs: Sequence[Runtime],
         args: Sequence[object] = (),
         kwargs: dict[str, object] | None = None,
+        cache: Cache | None = None,
     ) -> Anything:
         """The model's result. The new state goes into the arguments that `flatten` was given."""
-        if self.state and not self.supplies_state:
+        if cache:
+            last = outputs[-1]
+            cache.held = last if isinstance(last, Held) else Held([*outputs[-len(self.state) :]])
+        elif self.supplies_state:
+            cache = Cache(outputs[output] for _, output in self.state)
+        elif self.state:
             given = dict(zip(self.positional, args, strict=False)) | (kwargs or {})
             if not given:
                 name = self.inputs[self.state[0][0]].name
@@ -137,7 +184,6 @@ class Signature:
         result = self.result.build(iter(outputs))
         if not (self.interface and (args or kwargs)):
             return result
-        cache = Cache(outputs[output] for _, output in self.state) if self.supplies_state else None
         return self.interface.result(result, cache, self.bind(args, kwargs or {}))
 
     @property

@@ -12,8 +12,9 @@ from torch.fx import Node
 from qfx.capturing import autocast
 from qfx.capturing.foreign import adopt
 from qfx.engines import Lowered
+from qfx.engines.base import Kernels
 from qfx.engines.plan import specialize
-from qfx.engines.wrappers import remarks_of
+from qfx.engines.wrappers.tuned import engine_of
 from qfx.ir import fused, qdq
 from qfx.ir.annotations import reason_of
 from qfx.ir.edit import nodes_in, operand, value_of
@@ -64,7 +65,7 @@ class Inspection:
     in_pytorch: tuple[Layer, ...]
     partitions: int | None
     size: int
-    _executed: Callable[[str], int | None] = dataclasses.field(repr=False, compare=False)
+    _executed: Callable[[Kernels], int | None] = dataclasses.field(repr=False, compare=False)
     tables: tuple[Layer, ...] = ()
     remarks: tuple[str, ...] = ()
 
@@ -104,7 +105,7 @@ class Inspection:
         """Likewise, the share in kernels that take float inputs and compressed weights."""
         return self._executed_share("compressed")
 
-    def _executed_share(self, kind: str) -> float | None:
+    def _executed_share(self, kind: Kernels) -> float | None:
         with autocast.only({}):
             count = self._executed(kind)
         return None if count is None else count / max(self.multiply_adds, 1)
@@ -184,7 +185,6 @@ def inspect(module: nn.Module) -> Inspection:
     example = tuple(x.shape for x in graph.signature.inputs)
     plan = lowered.static_plan(example) if lowered else None
     nodes = (plan.graph if plan else specialize(graph, example, device_of(graph))).graph.nodes
-    served = lowered.plan.parts if lowered else []
     if lowered and plan and plan is not lowered.plan:  # One for all shapes may have failed.
         failed = {node.name: why for node, why in lowered.plan.in_pytorch.items()}
         for part in plan.parts:
@@ -200,10 +200,11 @@ def inspect(module: nn.Module) -> Inspection:
     found = ((node, x) for node in calls for x in _products(node, slow.get(node)))
     layers = [x for node, x in found if x.multiply_adds or is_unknown(node)]
 
-    def executed(kind: str) -> int | None:
-        if plan is None:
+    def executed(kind: Kernels) -> int | None:
+        if lowered is None or plan is None:
             return None
-        return _total([getattr(x.engine, f"{kind}_multiply_adds")(x.graph) for x in plan.parts])
+        pairs = [(engine_of(part.program, lowered.engine), part.graph) for part in plan.parts]
+        return _total([engine.multiply_adds(part, kind) for engine, part in pairs])
 
     return Inspection(
         getattr(State(graph).target, "name", None),
@@ -214,7 +215,7 @@ def inspect(module: nn.Module) -> Inspection:
         weight_bytes(graph),
         executed,
         tuple(_layer(node, None) for node in nodes if is_lookup(node)),
-        tuple(x for part in served for x in remarks_of(part.program)),
+        tuple(lowered.remarks() if lowered else ()),
     )
 
 

@@ -11,7 +11,9 @@ import torch
 import transformers as hf
 
 import qfx
+from qfx.engines.onnx.cpu import saturates
 from qfx.engines.onnx.openvino import OpenVINO
+from qfx.engines.onnx.openvino.engine import Program
 from qfx.engines.plans import Plans
 from qfx.ir.state import State
 from qfx.ir.tree import tensors_in
@@ -91,13 +93,14 @@ def test_tokens_are_chosen_on_one_thread_and_the_model_and_the_caller_keep_their
 
 @pytest.mark.parametrize("name", ["gpt2", "llama"])
 def test_one_program_serves_every_length_and_fuses_attention_with_its_cache(name, monkeypatch):
-    fast = lowered(name)
-    generated(fast, tokens())
-    for method in ("compile", "compile_stateful"):
-        monkeypatch.setattr(OpenVINO, method, None)
-    monkeypatch.setattr("qfx.engines.onnx.openvino_state.Request.read", None)
+    made, load = [], Program.__init__
+    monkeypatch.setattr(Program, "__init__", lambda *args: made.append(args[1]) or load(*args))
+    saturates(OpenVINO), made.clear()
+    generated(fast := lowered(name), tokens())
+    monkeypatch.setattr("qfx.engines.onnx.openvino.state.Request.read", None)
     generated(fast, tokens(3, 20), num_beams=2)
-    ops = fast._stateful._program.__self__.compiled.get_runtime_model().get_ops()
+    [compiled] = made
+    ops = compiled.get_runtime_model().get_ops()
     kernels = [op.get_rt_info()["layerType"].astype(str) for op in ops]
     assert kernels.count("ScaledDotProductAttention") == fast.config.num_hidden_layers
     assert kernels.count("RoPE") == (4 if name == "llama" else 0)
@@ -249,7 +252,7 @@ def test_a_few_programs_of_a_gpu_engine_serve_all_lengths(target):
     for length in (3, 5, 8):
         prompt = tokens(length=length, padded=1)
         assert generated(fast, prompt) == generated(model_of("gpt2"), prompt)
-    assert len(fast._plans._plans.made) <= 3  # The example's, the prompt's and a token's.
+    assert len(fast._plans.in_use()) <= 3  # The example's, the prompt's and a token's.
 
 
 def test_a_file_names_only_classes_of_transformers_and_no_code(tmp_path):

@@ -11,6 +11,7 @@ from torch import nn
 import qfx
 from qfx.engines.onnx.cpu import saturates
 from qfx.engines.onnx.openvino import OpenVINO
+from qfx.engines.wrappers.bound import runner_of
 from qfx.ir import qdq
 from qfx.ir.layers import has_quantized_scores
 from qfx.testing import assert_engine_agrees
@@ -26,7 +27,7 @@ pytestmark = pytest.mark.usefixtures("no_gradients")
 def kernels(fast):
     """Each one's input types and output type, and the names of the ops in it."""
     [part] = fast.plan.parts
-    for op in part.runner().compiled.get_runtime_model().get_ops():
+    for op in runner_of(part.program).compiled.get_runtime_model().get_ops():
         types = [port.get_element_type().get_type_name() for port in (*op.inputs(), op.output(0))]
         yield types, op.get_rt_info()["originalLayersNames"].astype(str)
 

@@ -13,6 +13,7 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import qfx
+from qfx.engines.wrappers.bound import runner_of
 from qfx.testing import assert_engine_agrees
 from tests.models import Function, images, residual, sqnr
 
@@ -234,7 +235,7 @@ def test_all_programs_read_one_embedding_table_and_keep_it_alive(engine):
     [table] = fast.graph.parameters()
     table += 1
     assert all(torch.equal(fast(ids), y + 1) for ids, y in zip(inputs, before, strict=True))
-    run, storage = fast.plan.parts[0].runner(), StorageWeakRef(table.untyped_storage())
+    run, storage = runner_of(fast.plan.parts[0].program), StorageWeakRef(table.untyped_storage())
     del fast, table
     gc.collect()
     assert not storage.expired()

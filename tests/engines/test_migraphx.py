@@ -12,6 +12,7 @@ from bench.zoo import as_if_trained
 from qfx.engines.migraphx import engine as migraphx
 from qfx.engines.migraphx.binding import Program, hip_runtimes
 from qfx.engines.migraphx.runner import Runner
+from qfx.engines.wrappers.bound import runner_of
 from qfx.ir import qdq
 from tests.engines.exact import without_float_error
 from tests.engines.migraphx_library import needed, products
@@ -203,7 +204,7 @@ def test_a_bfloat16_graph_is_computed_in_bfloat16(tmp_path):
     model, x = nn.Linear(8, 4).bfloat16(), torch.randn(3, 8).bfloat16()
     fast = lower(qfx.capture(model, x))
     assert sqnr(model(x), fast(x)) > 35
-    assert fast.plan.parts[0].runner().program.result_layouts()[0][2] == torch.bfloat16
+    assert runner_of(fast.plan.parts[0].program).program.result_layouts()[0][2] == torch.bfloat16
 
 
 def test_two_hip_runtimes_in_one_process_are_found():

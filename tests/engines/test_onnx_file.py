@@ -18,7 +18,7 @@ from torch import nn
 import qfx
 from qfx.engines.onnx import run_file
 from qfx.engines.onnx.onnxruntime import OnnxRuntime
-from qfx.engines.onnx.openvino_builder import OpenVinoBuilder
+from qfx.engines.onnx.openvino.builder import OpenVinoBuilder
 from tests.models import Function, sqnr
 
 

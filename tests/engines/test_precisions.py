@@ -6,7 +6,8 @@ from torch import nn
 
 import qfx
 from qfx.engines.migraphx.engine import MIGraphX, why_not_in_float8
-from qfx.engines.onnx import openvino
+from qfx.engines.onnx.openvino import engine as openvino
+from qfx.engines.wrappers import layers_of
 from qfx.targets import host_saturates
 from tests.engines import migraphx_library
 from tests.engines.tensorrt_engines import ReadBack, needs_tensorrt
@@ -35,7 +36,8 @@ GPU_ENGINES = pytest.mark.parametrize(
 
 def chosen(fast):
     [part] = fast.plan.parts
-    return part.program.current._compile.__self__.precision, qfx.inspect(fast).remarks
+    *_, bound = layers_of(part.program)
+    return bound._engine.precision, qfx.inspect(fast).remarks
 
 
 @GPU_ENGINES

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 import qfx
-from qfx.engines.onnx import openvino_state
 from qfx.engines.onnx.openvino import OpenVINO
+from qfx.engines.onnx.openvino.state import Request
 
 
 class Remembers(nn.Module):
@@ -50,7 +50,7 @@ def test_a_cache_gives_what_a_list_would(kind, engine):
     for step, length in enumerate((1, 4, 2, 1, 1)):
         x = torch.randn(len(state[0]), length, 4)
         torch.testing.assert_close(fast(x, cache), model(x, state))
-        assert (cache.session is not None, cache.shape) == (engine == "openvino", state[0].shape)
+        assert (cache.in_engine, cache.shape) == (engine == "openvino", state[0].shape)
         if step == 2:
             cache.reorder(rows)
             state = [x[rows] for x in state]
@@ -61,9 +61,9 @@ def test_a_cache_gives_what_a_list_would(kind, engine):
 @torch.no_grad()
 def test_a_wrong_result_moves_the_cache_out_of_the_engine(monkeypatch):
     fast, state, x = lowered(model := Grows()), start(model), torch.randn(2, 2, 4)
-    run, cache = openvino_state.Request.run, qfx.Cache(state)
-    monkeypatch.setattr(openvino_state.Request, "run", lambda *args: [y + 1 for y in run(*args)])
-    with pytest.warns(qfx.Warning, match="does not keep the cache, because its result was wrong"):
+    run, cache = Request.run, qfx.Cache(state)
+    monkeypatch.setattr(Request, "run", lambda *args: [y + 1 for y in run(*args)])
+    with pytest.warns(qfx.Warning, match="does not keep the cache, because .* wrongly"):
         torch.testing.assert_close(fast(x, cache), model(x, state))
     torch.testing.assert_close(fast(x, cache), model(x, state))
 

@@ -9,6 +9,7 @@ from torch import nn
 
 import qfx
 from bench import zoo
+from qfx.engines.wrappers.bound import runner_of
 from qfx.ir import qdq
 from qfx.ir.edit import constant_of
 from tests.engines.exact import without_float_error
@@ -126,7 +127,7 @@ def test_distilbert_runs_as_one_network_for_every_length(engine):
         expected = graph(**batch).logits
         assert sqnr(expected, lowered(**batch).logits) > sqnr(model(**batch).logits, expected) + 3
     [part] = lowered.plan.parts
-    assert part.runner().profile.ranges["input_ids"][::2] == ((1, 1), (32, 32))
+    assert runner_of(part.program).profile.ranges["input_ids"][::2] == ((1, 1), (32, 32))
 
 
 @pytest.mark.parametrize("precision", ["float32", "float16"])

@@ -45,7 +45,7 @@ class Hindered(OpenVINO):
 
 def chosen(fast):
     [part] = fast.plan.parts
-    return part.engine
+    return part.program.engine
 
 
 def timed(caplog):

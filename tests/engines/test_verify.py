@@ -8,7 +8,7 @@ import qfx
 from qfx.engines.onnx.cpu import saturates
 from qfx.engines.onnx.onnxruntime import OnnxRuntime
 from qfx.engines.onnx.openvino import OpenVINO
-from qfx.engines.onnx.openvino_builder import OpenVinoBuilder
+from qfx.engines.onnx.openvino.builder import OpenVinoBuilder
 from qfx.engines.verify import unexplained_sqnr
 from qfx.testing import assert_engine_agrees
 from tests.models import Function, images, residual, sqnr

@@ -37,7 +37,7 @@ class _Layer(DynamicLayer):
         self.cache, self.index, self.is_initialized = cache, index, True
 
     def get_seq_length(self) -> int:
-        if self.cache.session is None:
+        if not self.cache.in_engine:
             return super().get_seq_length()
         return self.cache.shape[2]
 
@@ -69,7 +69,7 @@ def tensors_of(theirs: Anything) -> list[Tensor]:
 def write(theirs: DynamicCache, cache: Cache) -> None:
     """Put the tensors in a library's cache, in place of those that it had."""
     first = next(iter(theirs.layers), None)
-    if cache.session is None:
+    if not cache.in_engine:
         theirs.layers[:] = holding(cache.tensors).layers
     elif not (isinstance(first, _Layer) and first.cache is cache):
         theirs.layers[:] = [_Layer(cache, index) for index in range(0, cache.count, 2)]

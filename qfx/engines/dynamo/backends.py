@@ -9,7 +9,6 @@ wrap it, or with `suppress_errors` run the model in eager mode.
 """
 
 import collections
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Hashable, Mapping, Sequence
@@ -20,18 +19,18 @@ from torch.fx import GraphModule
 
 from qfx.capturing.model import lock as capture_lock
 from qfx.engines import Engine, Lowered, get_engine
-from qfx.engines.cache import Recent
 from qfx.engines.dynamo import reference
 from qfx.engines.dynamo.traced import Traced
 from qfx.engines.dynamo.weights import Watch, addresses
+from qfx.engines.wrappers.by_shape import Recent
 from qfx.errors import Error, warn
+from qfx.ir import conditions
+from qfx.ir.signature import Signature
 from qfx.ir.types import Function, Runtime
 from qfx.passes import Pipeline
 from qfx.passes.rewrite import sequences
 
 Options = Mapping[str, object]
-
-_KEPT_PROGRAMS = 16  # For one set of weights, of which each has a copy.
 
 
 def _backend(name: str, engine: str, on_gpu: str | None = None) -> Function:
@@ -118,7 +117,7 @@ class Compiled:
         """Find or make the program for a call. None if the arguments had to be arranged anew."""
         self._check()
         weights, inputs, written, instances = self._state
-        bound, given = [args[i] for i in weights], [args[i] for i in inputs]
+        bound = [args[i] for i in weights]
         key, numbers = addresses(bound), call[len(inputs) :]
         instance = instances.get(key)
         if instance is None or not instance.watch.holds(bound):
@@ -127,12 +126,12 @@ class Compiled:
                 return None
             means = [weights.index(i) for i in self._traced.means if i in weights]
             watch = Watch(bound, means, lambda: instances.pop(key, None))
-            instance = _Instance(watch, Recent(_KEPT_PROGRAMS))
+            instance = _Instance(watch, Recent())
             for other, old in list(instances.items()):
                 if old.watch.references.keys() == watch.references.keys():
                     instances.pop(other, None)
             instances[key] = instance
-        program = instance.programs.find(numbers, lambda one: _takes(one, given))
+        program = instance.programs.find(call)
         if program is None:
             with torch.inference_mode(False), torch.no_grad():
                 graph, more = self._traced.capture(args, inputs, written)
@@ -141,8 +140,9 @@ class Compiled:
                     return None
                 Pipeline(sequences.for_engines()).in_place(graph)
                 program = Lowered(graph, self._engine, self._strict, self._check_nan)
-            instance.programs.add(numbers, program)
-        return instance.programs.serve(call, program)
+            instance.programs.add(program, functools.partial(_takes, program.signature, numbers))
+            instance.programs[call] = program
+        return program
 
     def _in_pytorch(self, args: Sequence[Runtime]) -> object:
         problem = "a graph that writes to one of two tensors which share their memory"
@@ -196,11 +196,12 @@ def _number(x: object) -> object:
     return repr(x.item()) if isinstance(x, torch.Tensor) else x  # NaN is not equal to itself.
 
 
-def _takes(program: Lowered, inputs: Sequence[torch.Tensor]) -> bool:
-    with contextlib.suppress(Error):
-        program.signature.flatten(inputs or [torch.zeros(1)], {})
-        return True
-    return False
+def _takes(signature: Signature, numbers: tuple[Hashable, ...], call: tuple[Runtime, ...]) -> bool:
+    """A call has its tensors' shapes, and then its numbers."""
+    shapes = call[: len(call) - len(numbers)]
+    fits = all(x.takes(shape) for x, shape in zip(signature.inputs, shapes, strict=False))
+    same = call[len(shapes) :] == numbers
+    return same and fits and conditions.hold(signature.conditions, shapes)
 
 
 def _overlap(written: Sequence[torch.Tensor], tensors: Sequence[torch.Tensor]) -> bool:

@@ -12,18 +12,20 @@ from torch.fx import GraphModule, Node
 
 from qfx.converters import build
 from qfx.engines import precisions, wrappers
-from qfx.engines.base import Engine, EngineFailure
+from qfx.engines.base import Engine, Traits
 from qfx.engines.cache import cached, fingerprint
 from qfx.engines.migraphx import binding as migraphx_c
 from qfx.engines.migraphx.binding import Program
 from qfx.engines.migraphx.builder import MIGraphXBuilder
 from qfx.engines.migraphx.runner import Runner
+from qfx.engines.wrappers.bound import Bound
 from qfx.engines.wrappers.raced import Raced
-from qfx.errors import Error, warn
+from qfx.errors import EngineFailure, Error, warn
 from qfx.formats.atomic import PathLike
 from qfx.ir import qdq
 from qfx.ir.edit import nodes_in, value_of
 from qfx.ir.grid import Grid
+from qfx.ir.layers import slow_layers
 from qfx.ir.roles import role_of
 
 _FLOAT8 = {
@@ -81,8 +83,9 @@ class MIGraphX(_Options, Engine):
     name = "migraphx"
 
     @property
-    def inexact_integers(self) -> tuple[torch.dtype, ...]:  # type: ignore[override]
-        return (torch.int64,) if self._on_gpu() else ()  # It holds those as float32.
+    def traits(self) -> Traits:
+        """On a GPU it holds int64 as float32."""
+        return Traits(inexact_integers=(torch.int64,) if self._on_gpu() else ())
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -121,11 +124,14 @@ class MIGraphX(_Options, Engine):
         return ["float16"] if self._on_gpu() else []
 
     def program(self, part: GraphModule) -> wrappers.Program:
-        program = super().program(part)
+        program = precisions.checked(self, part, lambda own: Bound(part, own))
         races = self._on_gpu() and self.verify
         return Raced(program, part, self.name, lambda other: other) if races else program
 
-    def why_in_float(self, layer: Node) -> str | None:
+    def slow_layers(self, graph: GraphModule) -> dict[Node, str]:
+        return slow_layers(graph, self._why_in_float, self._lacks_kernel)
+
+    def _why_in_float(self, layer: Node) -> str | None:
         """These are the cases that `simplify_qdq` leaves alone."""
         role, operands = role_of(layer), nodes_in(layer.args[:2])
         if role == "conv_transpose":
@@ -143,7 +149,7 @@ class MIGraphX(_Options, Engine):
             return "its int8 kernels take per-channel scales only for a weight's output channels"
         return None
 
-    def lacks_kernel(self, layer: Node, grid: Grid) -> str | None:
+    def _lacks_kernel(self, layer: Node, grid: Grid) -> str | None:
         if not grid.format.packed:
             return f"a weight in {grid.format.name} and an input in float"
         return "a 4-bit weight of odd width" if value_of(layer.args[1]).shape[-1] % 2 else None

@@ -11,15 +11,20 @@ import torch
 from torch.fx import GraphModule, Node
 
 from qfx.converters import Network, Value, Window, build
-from qfx.engines.base import Engine, EngineFailure, Runner
+from qfx.engines.base import Engine, Kernels, Traits
 from qfx.engines.onnx.builder import OnnxBuilder
 from qfx.engines.onnx.cpu_builder import CpuBuilder
-from qfx.errors import Error
+from qfx.engines.wrappers import Program
+from qfx.engines.wrappers.bound import Bound, Runner
+from qfx.engines.wrappers.tuned import Tuned
+from qfx.errors import EngineFailure, Error
+from qfx.formats.atomic import PathLike
 from qfx.ir import qdq
 from qfx.ir.edit import operand, value_of
 from qfx.ir.grid import Grid
-from qfx.ir.layers import why_scores_in_float
+from qfx.ir.layers import slow_layers, why_scores_in_float
 from qfx.ir.roles import role_of
+from qfx.ir.types import Anything, Function
 
 Weights = Mapping[str, torch.Tensor]
 """The constants that a model leaves out, by name. Programs read them in place, and never write."""
@@ -41,10 +46,13 @@ class CpuEngine(Engine, Generic[_Program]):
     threads: int | None = None
     verify: bool = True
     tune: bool = False
-    rivals: Sequence[Engine] = ()
+    rivals: Sequence["CpuEngine[Anything]"] = ()
 
     static_shapes = 4
-    takes_empty = True
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(takes_empty=True)
 
     def __post_init__(self) -> None:
         if self.threads is not None and not (isinstance(self.threads, int) and self.threads > 0):
@@ -65,6 +73,38 @@ class CpuEngine(Engine, Generic[_Program]):
     @abc.abstractmethod
     def int8_kernels(self, model: onnx.ModelProto, weights: Weights) -> Iterable[str]:
         """For each int8 kernel of a model, text with the names of the ONNX nodes behind it."""
+
+    def program(self, part: GraphModule) -> Program:
+        if not self.tune:
+            return self._untuned(part)
+        first = dataclasses.replace(self, tune=False, rivals=())
+        return Tuned(part, first, functools.partial(self._changes, part))
+
+    def _untuned(self, part: GraphModule) -> Program:
+        return super().program(part)
+
+    def trial(self, part: GraphModule) -> Program:
+        return Bound(part, self)
+
+    def cache_entry(self, part: GraphModule) -> tuple[PathLike, str] | None:
+        """The folder and the key under which what is made of a part on this machine is kept."""
+        return None
+
+    def forms(self, part: GraphModule, exact: bool) -> Mapping[str, Mapping[str, object]]:
+        """Changes of options that may be faster here, by name. If `exact`, none rounds more."""
+        return {}
+
+    def _changes(self, part: GraphModule, exact: bool) -> dict[str, Function]:
+        forms = self.forms(part, exact).items()
+        changes: dict[str, Function] = {
+            name: functools.partial(dataclasses.replace, **options) for name, options in forms
+        }
+        for rival in self.rivals:
+            whole = not rival.unsupported(part)[0]
+            if whole and rival.slow_layers(part).keys() <= self.slow_layers(part).keys():
+                plain = dataclasses.replace(rival, tune=False, rivals=())
+                changes[repr(rival)] = lambda _, plain=plain: plain
+        return changes
 
     def compile(self, part: GraphModule) -> _Program:
         return self._compile(part, self.builder())
@@ -91,6 +131,9 @@ class CpuEngine(Engine, Generic[_Program]):
         except EngineFailure as failure:
             raise Error(f"{failure}. Check the engine's options, such as `config`.") from failure
 
+    def slow_layers(self, graph: GraphModule) -> dict[Node, str]:
+        return slow_layers(graph, self.why_in_float, self.lacks_kernel, self._why_scores_in_float)
+
     def why_in_float(self, layer: Node) -> str | None:
         formats = [qdq.format_in(operand(layer, i)) for i in (0, 1)]
         if not all(number.integer for number in formats):
@@ -109,8 +152,8 @@ class CpuEngine(Engine, Generic[_Program]):
         plain = grid.format.integer and grid.format.bits <= 8
         return None if plain else f"a weight in {grid.format.name}"
 
-    def int8_multiply_adds(self, part: GraphModule) -> int | None:
-        return self._multiply_adds(part, self.int8_kernels)
+    def multiply_adds(self, part: GraphModule, kernels: Kernels) -> int | None:
+        return self._multiply_adds(part, self.int8_kernels) if kernels == "int8" else None
 
     def _multiply_adds(
         self, part: GraphModule, kernels: Callable[[onnx.ModelProto, Weights], Iterable[str]]

@@ -4,7 +4,7 @@ import torch
 
 from qfx.converters.builder import Value
 from qfx.engines.onnx.builder import OnnxBuilder
-from qfx.engines.onnx.openvino_builder import OpenVinoBuilder
+from qfx.engines.onnx.openvino.builder import OpenVinoBuilder
 from qfx.ir.compressed import Compressed
 from qfx.ir.grid import Grid
 

@@ -16,11 +16,11 @@ from onnx import helper
 from torch.fx import GraphModule, Node
 
 from qfx.engines import forking
-from qfx.engines.base import EngineFailure
+from qfx.engines.base import Kernels
 from qfx.engines.onnx.builder import OnnxBuilder
 from qfx.engines.onnx.cpu import CpuEngine, Weights, saturates
 from qfx.engines.onnx.onnxruntime_builder import OnnxRuntimeBuilder, fits_nbits
-from qfx.errors import Error, require, summary
+from qfx.errors import EngineFailure, Error, require, summary
 from qfx.ir import qdq
 from qfx.ir.edit import arguments, operand, readers, value_of
 from qfx.ir.grid import Grid
@@ -123,7 +123,9 @@ class OnnxRuntime(CpuEngine["Session"]):
     def int8_kernels(self, model: onnx.ModelProto, weights: Weights) -> list[str]:
         return self._kernels(model, weights, _INT8_KERNELS.split())
 
-    def compressed_multiply_adds(self, part: GraphModule) -> int | None:
+    def multiply_adds(self, part: GraphModule, kernels: Kernels) -> int | None:
+        if kernels != "compressed":
+            return super().multiply_adds(part, kernels)
         return self._multiply_adds(part, functools.partial(self._kernels, ops=["MatMulNBits"]))
 
     def _kernels(self, model: onnx.ModelProto, weights: Weights, ops: Sequence[str]) -> list[str]:

@@ -10,6 +10,7 @@ from qfx.engines.base import Engine
 from qfx.engines.safeguards import indices, integers
 from qfx.engines.wrappers import Program
 from qfx.ir import nan
+from qfx.ir.cache import unpacked
 from qfx.ir.edit import add_call, results_of, value_of
 from qfx.ir.module import Module
 from qfx.ir.run import run
@@ -32,7 +33,6 @@ class Safeguards:
     Attributes:
         graph: The copy, for the plan's shapes.
         in_pytorch: Its nodes that the engine would get wrong, with the reasons.
-        alarms: How many outputs were put before the graph's own, which is 0 or 1.
     """
 
     def __init__(
@@ -40,12 +40,12 @@ class Safeguards:
     ) -> None:
         self._plain, self._on_host = graph, engine.device().type == "cpu"
         self._ranges, self._floats = list[tuple[int, int, int]](), list[int]()
-        self.alarms, self.in_pytorch, self._rounds_integers = 0, dict[Node, str](), False
-        if engine.has_safeguards:
+        self._has_alarm, self.in_pytorch, self._rounds_integers = False, dict[Node, str](), False
+        if engine.traits.has_safeguards:
             self.graph = specialize(graph)
         else:  # Only while the batch size varies can one tell that samples do not mix.
             self.graph = specialize(self._for_nan(graph))
-            self._for_integers(self.graph, engine.inexact_integers, exact)
+            self._for_integers(self.graph, engine.traits.inexact_integers, exact)
 
     def _for_nan(self, graph: Module) -> Module:
         inputs = list(graph.graph.find_nodes(op="placeholder"))
@@ -78,13 +78,14 @@ class Safeguards:
         for alarm in alarms:
             found = add_call(end, aten.logical_or.default, found, alarm) if found else alarm
         if found:
-            self.alarms, end.args = 1, ([found, *results_of(graph)],)
+            self._has_alarm, end.args = True, ([found, *results_of(graph)],)
 
     def __call__(self, program: Program, *inputs: Tensor) -> Sequence[Runtime]:
-        if not self.are_ordinary(inputs):
-            return self._in_pytorch(inputs, alarm=not self._are_in_range(inputs))
+        in_range = self._are_in_range(inputs)
+        if not in_range or any(nan.is_in(inputs[i]) for i in self._floats):
+            return self._in_pytorch(inputs, alarm=not in_range)
         outputs = program(*inputs)
-        if not self.alarms:
+        if not self._has_alarm:
             return outputs
         if not self._on_host:  # As PyTorch's own kernels do.
             torch._assert_async(~outputs[0], "qfx: an index is out of range")
@@ -92,13 +93,9 @@ class Safeguards:
             return self._in_pytorch(inputs, alarm=True)
         return outputs[1:]
 
-    def are_ordinary(self, inputs: Sequence[Tensor]) -> bool:
-        """The last inputs may be left out, if they are state."""
-        return self._are_in_range(inputs) and not any(nan.is_in(inputs[i]) for i in self._floats)
-
     def _are_in_range(self, inputs: Sequence[Tensor]) -> bool:
         for i, low, high in self._ranges:
-            if i < len(inputs) and inputs[i].numel():
+            if i < len(inputs) and isinstance(inputs[i], Tensor) and inputs[i].numel():
                 least, most = inputs[i].aminmax()
                 if int(least) < low or int(most) > high:
                     return False
@@ -108,7 +105,7 @@ class Safeguards:
     def _in_pytorch(self, inputs: Sequence[Tensor], alarm: bool) -> Sequence[Runtime]:
         """It keeps NaN, and names a bad index. An alarm without one was for a large integer."""
         nan.keep_nan(graph := self._plain.sharing_weights())
-        outputs = run(graph, inputs, indices.checking)
+        outputs = run(graph, unpacked(inputs), indices.checking)
         if alarm and self._rounds_integers:
             raise LargeIntegers
         return outputs

@@ -17,21 +17,22 @@ from torch.fx.experimental.symbolic_shapes import has_free_symbols
 from qfx.converters import build
 from qfx.converters.builder import output_names
 from qfx.engines import precisions, wrappers
-from qfx.engines.base import Engine, EngineFailure
+from qfx.engines.base import Engine
 from qfx.engines.cache import cached, fingerprint
 from qfx.engines.tensorrt import binding as library
 from qfx.engines.tensorrt import profile as profiles
 from qfx.engines.tensorrt.builder import TensorRTBuilder, has_kernel
 from qfx.engines.tensorrt.profile import Profile, Request
 from qfx.engines.tensorrt.runner import Context, check_not_capturing
+from qfx.engines.wrappers.bound import Bound
 from qfx.engines.wrappers.raced import Raced
 from qfx.engines.wrappers.replayed import Replayed
-from qfx.errors import Error, warn
+from qfx.errors import EngineFailure, Error, warn
 from qfx.formats.atomic import PathLike
 from qfx.ir import qdq
 from qfx.ir.edit import operand, results_of, value_of
 from qfx.ir.grid import Grid
-from qfx.ir.layers import quantized_layers
+from qfx.ir.layers import quantized_layers, slow_layers
 from qfx.ir.module import Module
 from qfx.ir.origin import describe
 from qfx.ir.roles import is_product, role_of
@@ -199,13 +200,10 @@ class TensorRT(_Options, Engine):
         return ["float16"] if self.device().type == "cuda" else []
 
     def program(self, part: GraphModule) -> wrappers.Program:
-        program = super().program(part)
+        program = precisions.checked(self, part, lambda own: self._replayed(part, Bound(part, own)))
         if self.device().type != "cuda" or not self.verify:
             return program
         return Raced(program, part, self.name, functools.partial(self._replayed, part))
-
-    def _unchecked(self, part: GraphModule) -> wrappers.Program:
-        return self._replayed(part, super()._unchecked(part))
 
     def _replayed(self, part: GraphModule, program: wrappers.Program) -> wrappers.Program:
         """Each recording needs working memory of its own, so one shape is all that it may have."""
@@ -214,14 +212,17 @@ class TensorRT(_Options, Engine):
             return program
         return Replayed(program, self.device())
 
-    def why_in_float(self, layer: Node) -> str | None:
+    def slow_layers(self, graph: GraphModule) -> dict[Node, str]:
+        return slow_layers(graph, self._why_in_float, self._lacks_kernel)
+
+    def _why_in_float(self, layer: Node) -> str | None:
         """Integers that it does not take are an error of the builder's."""
         formats = [qdq.format_in(operand(layer, i)) for i in (0, 1)]
         if all(x.integer for x in formats) or {x.dtype for x in formats} == {torch.float8_e4m3fn}:
             return None
         return "its FP8 kernels take both operands in float8_e4m3fn"
 
-    def lacks_kernel(self, layer: Node, grid: Grid) -> str | None:
+    def _lacks_kernel(self, layer: Node, grid: Grid) -> str | None:
         shape = value_of(layer.args[1]).shape
         return None if has_kernel(grid, shape) else "a weight that is not a matrix of 4-bit blocks"
 

@@ -9,7 +9,7 @@ from torch.fx import GraphModule, Node
 from qfx.converters.builder import Size
 from qfx.converters.network import is_static
 from qfx.converters.table import shape_of
-from qfx.engines.guards import Guards
+from qfx.engines.sizes import Guards
 from qfx.errors import Error
 from qfx.ir import conditions
 from qfx.ir.edit import value_of

@@ -1,14 +1,13 @@
 """The triton engine: its options, and the wrappers that make its programs."""
 
 import dataclasses
-from collections.abc import Callable
 
 import torch
 import triton
 from torch.fx import GraphModule, Node
 
 from qfx.engines import precisions
-from qfx.engines.base import Engine
+from qfx.engines.base import Engine, Kernels, Traits
 from qfx.engines.triton import ops
 from qfx.engines.triton.gpu import Gpu
 from qfx.engines.triton.programs import Compiler, fused_graph
@@ -21,7 +20,7 @@ from qfx.ir import qdq
 from qfx.ir.edit import operand, value_of
 from qfx.ir.formats import FLOAT8
 from qfx.ir.grid import Grid
-from qfx.ir.layers import quantized_layers
+from qfx.ir.layers import quantized_layers, slow_layers
 from qfx.ir.module import Module
 from qfx.ir.origin import describe
 from qfx.passes.fuse.fuse_layers import why_unfused
@@ -51,8 +50,7 @@ class Triton(Engine):
 
     name = "triton"
     static_shapes = 0
-    has_safeguards = True
-    narrows_everything = False
+    traits = Traits(has_safeguards=True)
 
     def __post_init__(self) -> None:
         precisions.check_name(self.name, self.precision)
@@ -94,7 +92,7 @@ class Triton(Engine):
     def program(self, part: GraphModule) -> Program:
         if writes_of(part):
             return Writing(part, self.program)
-        return super().program(part)
+        return precisions.checked(self, part, lambda own: own._unchecked(part), everywhere=False)
 
     def narrower(self, part: GraphModule) -> list[str]:
         """The interpreter's casts to bfloat16 do not round."""
@@ -107,25 +105,19 @@ class Triton(Engine):
         program = ByShape(Compiler(part, device, precision, inductor, self.tune))
         return Replayed(program, device) if self.replay and device.type == "cuda" else program
 
-    def why_in_float(self, layer: Node) -> str | None:
-        return why_unfused(layer)
+    def slow_layers(self, graph: GraphModule) -> dict[Node, str]:
+        def lacking(layer: Node, _: Grid) -> str | None:
+            return (why := why_unfused(layer)) and f"such a layer: {why}"
 
-    def lacks_kernel(self, layer: Node, grid: Grid) -> str | None:
-        why = why_unfused(layer)
-        return why and f"such a layer: {why}"
+        return slow_layers(graph, why_unfused, lacking)
 
-    def int8_multiply_adds(self, part: GraphModule) -> int:
-        return self._multiply_adds(part, lambda operands: operands == torch.int8)
-
-    def float8_multiply_adds(self, part: GraphModule) -> int:
-        return self._multiply_adds(part, lambda operands: operands in FLOAT8)
-
-    def compressed_multiply_adds(self, part: GraphModule) -> int:
-        return self._multiply_adds(part, lambda operands: operands.itemsize > 1)
-
-    def _multiply_adds(self, part: GraphModule, counts: Callable[[torch.dtype], bool]) -> int:
+    def multiply_adds(self, part: GraphModule, kernels: Kernels) -> int:
         """Of the layers that become kernels, by the type of their inputs."""
         nodes = fused_graph(part, Gpu.of(self.device()), torch.float32).graph.nodes
         layers = (x for x in nodes if x.target in (ops.PRODUCT, ops.DEPTHWISE))
-        kernels = (x for x in layers if counts(value_of(x.args[0]).dtype))
-        return sum(node.meta.get("multiply_adds", 0) for node in kernels)
+        own = (x for x in layers if _kind(value_of(x.args[0]).dtype) == kernels)
+        return sum(node.meta.get("multiply_adds", 0) for node in own)
+
+
+def _kind(operand: torch.dtype) -> Kernels:
+    return "compressed" if operand.itemsize > 1 else "float8" if operand in FLOAT8 else "int8"

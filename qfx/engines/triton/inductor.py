@@ -11,7 +11,7 @@ from torch._subclasses import FakeTensor
 from torch.fx import Graph, GraphModule, Node
 
 from qfx.capturing.model import lock as capture_lock
-from qfx.engines.guards import Guards
+from qfx.engines.sizes import Guards
 from qfx.engines.triton import arithmetic, layouts
 from qfx.engines.wrappers import Program
 from qfx.ir import blocks, formats, shapes

@@ -10,12 +10,13 @@ from torch.fx import GraphModule, Node
 
 from qfx import passes
 from qfx.converters.table import shape_of
-from qfx.engines.guards import Guards
+from qfx.engines.sizes import Guards
 from qfx.engines.triton import inductor, ops
 from qfx.engines.triton.gpu import Gpu
 from qfx.engines.triton.layouts import lay_out
 from qfx.engines.triton.library import Library
 from qfx.engines.wrappers import Program
+from qfx.engines.wrappers.by_shape import Takes
 from qfx.engines.wrappers.checked import is_recording
 from qfx.errors import EngineFailure, Error, progress, summary
 from qfx.ir.edit import add_call, results_of, value_of
@@ -69,9 +70,11 @@ class Compiler:
     def _library(self) -> Library:
         return Library(self._graph, self._device, self._tune)
 
-    def __call__(self, inputs: Sequence[Tensor]) -> tuple[Program, Guards]:
+    def __call__(self, inputs: Sequence[Tensor]) -> tuple[Program, Takes]:
         if all(map(_is_empty, results_of(self._part))):
-            return self._part.forward, Guards.of(self._part)  # There is nothing to compute.
+            return self._part.forward, Guards.of(
+                self._part
+            ).hold_for  # There is nothing to compute.
         if is_recording(inputs):
             raise Error(
                 "The triton engine cannot compile while a CUDA graph is being recorded. "
@@ -92,7 +95,7 @@ class Compiler:
             ) from error
         if self._device.type == "cuda":  # Other streams may read the weights that were laid out.
             torch.cuda.current_stream(self._device).synchronize()
-        return functools.partial(self._run, run), guards
+        return functools.partial(self._run, run), guards.hold_for
 
     def _run(self, run: Program, *inputs: Tensor) -> Sequence[Tensor]:
         token = ops.launcher.set(self._library.launch)

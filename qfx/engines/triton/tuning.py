@@ -11,12 +11,11 @@ from triton.runtime.errors import OutOfResources
 
 from qfx import __version__
 from qfx.engines.cache import cached
+from qfx.engines.timing import LEAST_GAIN
 from qfx.engines.triton.forms import Tile
 from qfx.engines.triton.jobs import Job, Tensors
 from qfx.errors import progress
 from qfx.ir.types import Function
-
-_LEAST_GAIN = 1.02  # So that noise does not choose.
 
 
 def times(
@@ -42,7 +41,7 @@ def fastest(
     def search() -> tuple[Tile, bytes]:
         progress.info("Timing tiles for a result of %s", job.shape)
         found = times(job, tensors, tiles, load)
-        best = min(found, key=lambda tile: found[tile] * (1 if tile == tiles[0] else _LEAST_GAIN))
+        best = min(found, key=lambda tile: found[tile] * (1 if tile == tiles[0] else LEAST_GAIN))
         return best, json.dumps(dataclasses.asdict(best)).encode()
 
     facts = __version__, job.form, job.form.gpu.processors, job.shape, tiles

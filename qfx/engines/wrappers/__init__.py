@@ -1,6 +1,6 @@
-"""What engines share. Each wrapper is a program that is made of other programs."""
+"""What engines share. Each wrapper is a program, and `current` is the one that it now calls."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 from torch import Tensor
@@ -15,6 +15,13 @@ class Program(Protocol):
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]: ...
 
 
+def layers_of(program: Program | None) -> Iterator[Program]:
+    """The program, and each one inside it."""
+    while program is not None:
+        yield program
+        program = getattr(program, "current", None)
+
+
 def remarks_of(program: Program) -> list[str]:
-    """Why it is slower than it might be, if it has `remarks` on that for `qfx.inspect`."""
-    return list(getattr(program, "remarks", ()))
+    """Why it is slower than it might be, for `qfx.inspect`."""
+    return [remark for layer in layers_of(program) for remark in getattr(layer, "remarks", ())]

@@ -13,8 +13,9 @@ from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from qfx.engines import forking
 from qfx.engines.verify import Rounding, is_constant, unexplained_sqnr
-from qfx.engines.wrappers import Program, remarks_of
+from qfx.engines.wrappers import Program
 from qfx.errors import EngineFailure, warn
+from qfx.ir.cache import unpacked
 from qfx.ir.edit import is_random, value_of
 from qfx.ir.origin import describe
 
@@ -40,19 +41,17 @@ class Attempt:
 class Checked:
     """Runs the first of some programs that has not failed or been wrong."""
 
-    def __init__(self, part: GraphModule, engine: str, attempts: Iterable[Attempt]) -> None:
+    def __init__(
+        self, part: GraphModule, engine: str, attempts: Iterable[Attempt], shapes: int = _SHAPES
+    ) -> None:
         self._part, self._engine, self._attempts = part, engine, collections.deque(attempts)
         inputs = map(value_of, part.graph.find_nodes(op="placeholder"))
-        self._shapes = _SHAPES if any(map(has_free_symbols, inputs)) else 1
+        self._shapes = shapes if any(map(has_free_symbols, inputs)) else 1
         self._to_check, self._checked = self._shapes, set[Hashable]()
-        self._remarks: list[str] = []
+        self.remarks: list[str] = []
         if random := next(filter(is_random, part.graph.nodes), None):
             self._attempts, self._to_check = collections.deque([self._attempts[-1]]), 0
-            self._remarks.append(f"it is not checked, because {describe(random)} is random")
-
-    @property
-    def remarks(self) -> list[str]:
-        return [*self._remarks, *remarks_of(self.current)]
+            self.remarks.append(f"it is not checked, because {describe(random)} is random")
 
     @property
     def current(self) -> Program:
@@ -69,14 +68,14 @@ class Checked:
                 raise
             if attempt is self._attempts[0]:  # Another thread may have dropped it.
                 self._attempts.popleft()
-                self._remarks.append(f"not in {attempt.label}, because {failure}")
+                self.remarks.append(f"not in {attempt.label}, because {failure}")
                 self._to_check, self._checked = self._shapes, set()
         return self(*inputs)
 
     def _key(self, inputs: Sequence[Tensor]) -> _Key | None:
         """The shapes, and whether the call is a warm-up, unless it would show nothing new."""
         shapes = tuple(x.shape for x in inputs)
-        if (shapes, False) in self._checked or is_recording(inputs):
+        if (shapes, False) in self._checked or is_recording(inputs := unpacked(inputs)):
             return None
         key = shapes, all(map(is_constant, inputs))
         if key in self._checked or any(x.is_floating_point() and x.isnan().any() for x in inputs):
@@ -86,15 +85,15 @@ class Checked:
     def _checking(self, attempt: Attempt, inputs: Sequence[Tensor], key: _Key) -> Sequence[Tensor]:
         """A warm-up does not use up a check, and nor do inputs that the graph makes NaN of."""
         # No CUDA graph is recorded while this lock is held.
-        lock = forking.compiling if any(x.is_cuda for x in inputs) else contextlib.nullcontext()
+        given = unpacked(inputs)
+        lock = forking.compiling if any(x.is_cuda for x in given) else contextlib.nullcontext()
         with lock, self._if_there_is_room(key):
-            if risk := attempt.risk(inputs):
+            if risk := attempt.risk(given):
                 raise EngineFailure(risk)
         outputs = attempt.program(*inputs)
         with lock, self._if_there_is_room(key):
-            self._judge(
-                attempt, key, unexplained_sqnr(self._part, inputs, outputs, attempt.rounding)
-            )
+            sqnr = unexplained_sqnr(self._part, given, unpacked(outputs), attempt.rounding)
+            self._judge(attempt, key, sqnr)
         return outputs
 
     @contextlib.contextmanager

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from qfx.engines import forking
-from qfx.engines.wrappers import Program, remarks_of
+from qfx.engines.wrappers import Program
 from qfx.engines.wrappers.checked import is_recording
 from qfx.errors import warn
 from qfx.ir import qdq
@@ -33,11 +33,7 @@ class Raced:
         self, program: Program, part: GraphModule, engine: str, alike: Callable[[Program], Program]
     ) -> None:
         self.current, self._part, self._engine, self._alike = program, part, engine, alike
-        self._due, self._remarks = any(map(qdq.is_qdq, part.graph.nodes)), list[str]()
-
-    @property
-    def remarks(self) -> list[str]:
-        return [*remarks_of(self.current), *self._remarks]
+        self._due, self.remarks = any(map(qdq.is_qdq, part.graph.nodes)), list[str]()
 
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
         outputs = self.current(*inputs)
@@ -55,8 +51,8 @@ class Raced:
         own = _seconds(self.current, inputs)
         if own > max(narrow * _LEAST_RATIO, narrow + _LEAST_SECONDS):
             times = f"{own * 1e3:.2f} ms against {narrow * 1e3:.2f}"
-            self._remarks.append(f"slower on this GPU than float16 in PyTorch, at {times}")
-            warn(f"{self._engine}'s program is {self._remarks[-1]}. Try `engine='triton'`.")
+            self.remarks.append(f"slower on this GPU than float16 in PyTorch, at {times}")
+            warn(f"{self._engine}'s program is {self.remarks[-1]}. Try `engine='triton'`.")
 
 
 def _in_float16(part: GraphModule) -> Program:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
-from qfx.engines.wrappers import Program, remarks_of
+from qfx.engines.wrappers import Program
 from qfx.ir.edit import attribute, operand, results_of
 
 
@@ -34,16 +34,12 @@ class Writing:
             elif node not in copies and node.op != "output":
                 copies[node] = pure.node_copy(node, copies.__getitem__)
         pure.output([copies[node] for node in (*results_of(part), *writes)])
-        self._program = program(GraphModule(part, pure))
-
-    @property
-    def remarks(self) -> list[str]:
-        return remarks_of(self._program)
+        self.current = program(GraphModule(part, pure))
 
     @torch.no_grad()
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
         tensors, count = (*inputs, *self._buffers), len(self._places)
-        outputs = self._program(*tensors)
+        outputs = self.current(*tensors)
         values = [x.clone() for x in outputs[-count:]]  # One may be a view of another's target.
         for at, value in zip(self._places, values, strict=True):
             tensors[at].copy_(value)

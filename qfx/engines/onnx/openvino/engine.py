@@ -1,4 +1,4 @@
-"""OpenVINO on the CPU."""
+"""OpenVINO's options, and compiling and running its models."""
 
 import dataclasses
 import functools
@@ -14,14 +14,16 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from qfx.engines import forking, precisions
-from qfx.engines.base import EngineFailure, Stateful
+from qfx.engines import forking, precisions, wrappers
+from qfx.engines.base import Kernels, Traits
 from qfx.engines.cache import cached, fingerprint
-from qfx.engines.onnx import openvino_state
 from qfx.engines.onnx.cpu import CpuEngine, Weights, saturates
 from qfx.engines.onnx.cpu_builder import Product, can_saturate
-from qfx.engines.onnx.openvino_builder import OpenVinoBuilder
-from qfx.errors import Error, require, warn
+from qfx.engines.onnx.openvino import state
+from qfx.engines.onnx.openvino.builder import OpenVinoBuilder
+from qfx.engines.onnx.openvino.callers import ByCallers
+from qfx.engines.wrappers.bound import Bound
+from qfx.errors import EngineFailure, Error, require, warn
 from qfx.formats.atomic import PathLike
 from qfx.ir.edit import arguments, operand, readers
 from qfx.ir.grid import Grid
@@ -83,8 +85,11 @@ class OpenVINO(CpuEngine["Program"]):
     cache_dir: PathLike | None = None
 
     name = "openvino"
-    keeps_state = True
-    inexact_integers = (torch.int32, torch.int64)
+
+    @property
+    def traits(self) -> Traits:
+        pads = not self.tune  # Tuning may choose ONNX Runtime, on which that does not pay.
+        return Traits(takes_empty=True, pads=pads, inexact_integers=(torch.int32, torch.int64))
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -121,7 +126,16 @@ class OpenVINO(CpuEngine["Program"]):
         settings = self._properties(), self.linear_as_conv, self.int8_attention is False
         return self.cache_dir, fingerprint(part, _openvino().__version__, machine, settings)
 
-    def for_callers(self, count: int) -> "OpenVINO | None":
+    def trial(self, part: GraphModule) -> wrappers.Program:
+        return Bound(part, dataclasses.replace(self, cache_dir=None))
+
+    def _untuned(self, part: GraphModule) -> wrappers.Program:
+        return ByCallers(self._checked(part), functools.partial(self._for_callers, part))
+
+    def _checked(self, part: GraphModule) -> wrappers.Program:
+        return precisions.checked(self, part, lambda own: Bound(part, own))
+
+    def _for_callers(self, part: GraphModule, count: int) -> wrappers.Program | None:
         """A stream for each caller, as far as there are cores. `threads` is for one call."""
         cores = max(self.threads or 1, torch.get_num_threads())
         streams = min(count, cores)
@@ -129,10 +143,7 @@ class OpenVINO(CpuEngine["Program"]):
             return None
         threads = min(cores, streams * (self.threads or cores))
         config = {"PERFORMANCE_HINT": "THROUGHPUT", "NUM_STREAMS": streams, **self.config}
-        return dataclasses.replace(self, threads=threads, config=config)
-
-    def pays_to_pad(self) -> bool:
-        return not self.tune  # Tuning may have chosen ONNX Runtime, on which it does not.
+        return dataclasses.replace(self, threads=threads, config=config)._checked(part)
 
     def _properties(self) -> dict[str, object]:
         precision = _PRECISIONS[self.precision or "float32"]
@@ -176,30 +187,32 @@ class OpenVINO(CpuEngine["Program"]):
         entry = self.cache_entry(part)
         return cached(*entry, make_and_serialize, restore) if entry else make()
 
-    def compile_stateful(self, graph: GraphModule, state: Sequence[tuple[int, int]]) -> Stateful:
-        builder = openvino_state.StatefulBuilder(
-            self.name, saturates(OpenVINO), self.linear_as_conv
-        )
-        model, shared = self._build(graph, builder)
+    def stateful(self, part: GraphModule, count: int) -> wrappers.Program:
+        compile = functools.partial(self._compile_stateful, part, count)
+        program = state.Stateful(part, count, self.builder(), compile)
+        return state.checked(program, part, self.name) if self.verify else program
+
+    def _compile_stateful(self, part: GraphModule, count: int) -> "Program":
+        builder = state.StatefulBuilder(self.name, saturates(OpenVINO), self.linear_as_conv)
+        model, shared = self._build(part, builder)
         core, weights = _core(), {name: _contiguous(x) for name, x in shared.items()}
-        core.add_extension(openvino_state.extension())
+        core.add_extension(state.extension())
         try:
-            openvino_state.keep_state(
-                _openvino(), network := _read(core, model, weights), len(state)
-            )
+            state.keep_state(_openvino(), network := _read(core, model, weights), count)
             properties = _cache_for(network) | self._properties()
-            program = Program(core.compile_model(network, "CPU", properties), weights)
+            return Program(core.compile_model(network, "CPU", properties), weights)
         except RuntimeError as error:
             raise _failure("compile", error) from error
-        return program.request
 
     def int8_kernels(self, model: onnx.ModelProto, weights: Weights) -> Iterator[str]:
         return self.load(model, weights).int8_kernels()
 
-    def compressed_multiply_adds(self, part: GraphModule) -> int:
-        """By the kernels' sizes, since these lose their names when they take in a bias."""
-        kernels = self.load(*self._build(part, self.builder())).compressed_kernels()
-        return sum(math.prod(op.output(0).shape) * op.input(0).get_shape()[-1] for op in kernels)
+    def multiply_adds(self, part: GraphModule, kernels: Kernels) -> int | None:
+        if kernels != "compressed":
+            return super().multiply_adds(part, kernels)
+        # By their sizes, since these kernels lose their names when they take in a bias.
+        found = self.load(*self._build(part, self.builder())).compressed_kernels()
+        return sum(math.prod(op.output(0).shape) * op.input(0).get_shape()[-1] for op in found)
 
     def why_in_float(self, layer: Node) -> str | None:
         if reason := super().why_in_float(layer):
@@ -328,10 +341,10 @@ class Program:
         kernels = self._products([False, True])
         return [op for op in kernels if op.get_rt_info()["layerType"].astype(str) != "Subgraph"]
 
-    def request(self) -> openvino_state.Request:
+    def request(self) -> state.Request:
         """For a program that keeps state."""
         with forking.running:
-            request = openvino_state.Request(_openvino(), self.compiled, self)
+            request = state.Request(_openvino(), self.compiled, self)
         forking.owns_threads(request)
         return request
 

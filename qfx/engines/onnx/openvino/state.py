@@ -4,23 +4,33 @@ ReadValue → Gather(rows) → Concat(new) → Assign
                                └→ ScaledDotProductAttention
 """
 
+import collections
 import importlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
 
 import numpy as np
 import onnx
 import torch
 from torch import Tensor
+from torch.fx import GraphModule
 
-from qfx.converters.builder import Size, Value
-from qfx.converters.network import is_static
+from qfx.converters.builder import Builder, Size, Value
+from qfx.converters.network import Network, is_static
+from qfx.converters.table import shape_of
 from qfx.engines import forking
-from qfx.engines.base import EngineFailure
-from qfx.engines.onnx.openvino_builder import OpenVinoBuilder
-from qfx.ir.types import Handle
+from qfx.engines.onnx.openvino.builder import OpenVinoBuilder
+from qfx.engines.sizes import formula, input_shapes
+from qfx.engines.wrappers import Program
+from qfx.engines.wrappers.bound import converted
+from qfx.engines.wrappers.checked import Attempt, Checked
+from qfx.errors import EngineFailure, Error
+from qfx.ir.cache import Held
+from qfx.ir.edit import results_of, value_of
+from qfx.ir.types import Handle, Runtime
 
 _ATTENTION = "FusedAttention"
+_IDLE_REQUESTS = 2
 _ZERO = np.zeros(1, np.int64)
 
 
@@ -186,3 +196,100 @@ class Request:
     def reorder(self, rows: Tensor) -> None:
         self._rows = self._rows[rows.numpy()]
         self._in_order = np.arange(len(rows), dtype=np.int32)
+
+
+class Stateful:
+    """The program of a graph with dynamic shapes, whose last input and output are `Held`."""
+
+    def __init__(
+        self, part: GraphModule, count: int, builder: Builder, compile: Callable[[], Handle]
+    ) -> None:
+        inputs = list(map(value_of, part.graph.find_nodes(op="placeholder")))
+        results = list(map(value_of, results_of(part)))
+        self._count, self._compile = count, compile
+        self._boundary = [Network(builder).boundary_type(x.dtype) for x in inputs]
+        self._types = [x.dtype for x in results]
+        self._old, self._new = (list(map(shape_of, xs[-count:])) for xs in (inputs, results))
+        self._next = formula(input_shapes(part), self._new[0])
+        self.idle = collections.deque[Request](maxlen=_IDLE_REQUESTS)
+        self.compiled: Handle = None
+
+    def __call__(self, *inputs: Runtime) -> list[Runtime]:
+        *given, held = inputs
+        if isinstance(held, _InEngine) and held.program is self and held.request:
+            request, held.request = held.request, None
+        else:
+            request = self._holding(held.read())
+        own = converted(given, self._boundary[: -self._count])
+        outputs = request.run([x.detach().contiguous() for x in own])
+        held = _InEngine(self, request, self._next([x.shape for x in inputs]))
+        return [*converted(outputs, self._types[: -self._count]), held]
+
+    def _holding(self, tensors: Sequence[Tensor]) -> Request:
+        if self.compiled is None:
+            if not _follow_the_first(self._old, self._new):
+                raise EngineFailure("its tensors do not all have rows, and grow as the first does")
+            with forking.compiling:
+                self.compiled = self.compiled or self._compile()
+        try:
+            request = self.idle.pop()
+        except IndexError:
+            request = self.compiled.request()
+        own = converted(tensors, self._boundary[-self._count :])
+        request.write([x.detach().cpu().contiguous() for x in own])
+        return request
+
+    def read(self, request: Request) -> list[Tensor]:
+        return converted(request.read(), self._types[-self._count :])
+
+
+def checked(program: Stateful, part: GraphModule, engine: str) -> Program:
+    """An empty cache and a filled one take other kernels, so each gets a check."""
+    empty, filled = (Checked(part, engine, [Attempt(program)], shapes=1) for _ in range(2))
+    return lambda *inputs: (empty if 0 in inputs[-1].shape else filled)(*inputs)
+
+
+class _InEngine(Held):
+    """A request's variables. The next call takes the request, and leaves only what was read."""
+
+    def __init__(self, program: Stateful, request: Request, shape: Sequence[int]) -> None:
+        super().__init__([])
+        self.program, self._shape = program, tuple(shape)
+        self.request: Request | None = request
+
+    @property
+    def shape(self) -> Sequence[int]:
+        return self._shape
+
+    def read(self) -> list[Tensor]:
+        if not self._tensors and self.request:
+            self._tensors = self.program.read(self.request)
+        if not self._tensors:
+            raise Error(
+                "A call with this cache failed, and the cache is lost. An index may be out of "
+                "range, or an integer too large for the engine. Check the inputs, and that the "
+                "text is not too long, and start again."
+            )
+        return self._tensors
+
+    def reorder(self, rows: Tensor) -> None:
+        if self.request:  # It would not check the indices.
+            self.request.reorder(torch.arange(self._shape[0]).index_select(0, rows.cpu()))
+        super().reorder(rows)
+        self._shape = (len(rows), *self._shape[1:])
+
+    def __del__(self) -> None:
+        """A new request takes long to make, but an idle one holds its last cache's memory."""
+        if self.request:
+            self.program.idle.append(self.request)
+
+
+def _follow_the_first(old: Sequence[Sequence[Size]], new: Sequence[Sequence[Size]]) -> bool:
+    """Whether all the state has rows, and its first tensor tells each size that varies."""
+    first = dict(zip(old[0], new[0], strict=False))
+    return all(
+        len(a) == len(b) > 0
+        and a[0] == b[0] == old[0][0]
+        and all(y == (x if is_static(x) else first.get(x)) for x, y in zip(a, b, strict=True))
+        for a, b in zip(old, new, strict=True)
+    )
