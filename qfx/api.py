@@ -1,5 +1,6 @@
 """The verbs. None of them changes its arguments."""
 
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, TypeVar, overload
@@ -32,10 +33,10 @@ from qfx.formats import parts_file
 from qfx.formats import qfx_file as saved
 from qfx.formats.atomic import PathLike, check_writable, replacing
 from qfx.formats.pt2 import read_pt2
-from qfx.ir.borrowing import borrowed, own_weights
 from qfx.ir.module import Module, device_of
 from qfx.ir.partial import Partial
 from qfx.ir.state import State
+from qfx.ir.weights import own, shared_copy
 from qfx.passes.distributed import is_sharded, merged_ranges
 from qfx.passes.pipeline import apply
 from qfx.passes.quantize.annotate import Exclude, patterns_of
@@ -128,13 +129,12 @@ def quantize(
     model = _module(with_marks(model, recipe.target))
     batches = Batches(calibration, model, inputs)
 
-    def in_place(graph: Module, own: Batches) -> Module:
-        return apply(recipe.steps(own, patterns), graph, in_place=True)
-
     if partial:
         if budget is not None or is_sharded(distributed):
             raise Error("`partial=True` takes no budget and no sharded data. Leave one out.")
-        return quantize_parts(model, batches, dynamic_shapes, in_place)
+        return quantize_parts(
+            model, batches, dynamic_shapes, functools.partial(recipe.run, exclude=patterns)
+        )
     if is_sharded(distributed):
         if budget is not None:
             raise Error("A budget's search cannot be merged across processes. Run it in one.")
@@ -143,7 +143,7 @@ def quantize(
 
     def run(graph: Module) -> Module:
         if budget is None:
-            return in_place(graph, batches)
+            return recipe.run(graph, batches, patterns)
         for index, call in enumerate(batches):
             batches.check(index, call, graph.signature)
         data = budget.data
@@ -152,14 +152,11 @@ def quantize(
         )
 
         def keeping(names: Sequence[str], wider: Sequence[str]) -> Module:
-            return apply(recipe.steps(ranging, [*patterns, *names], wider), graph)
+            return recipe.run(graph, ranging, [*patterns, *names], wider)
 
         return meet(budget, model, judging, keeping)
 
-    only_ours = passes is None and isinstance(recipe.target, Target)  # Ours write to no weight.
-    capture = borrowed(only_ours)(capture_of(model))
-    graph = varying.with_capture(model, batches, dynamic_shapes, run, capture=capture)
-    own_weights(graph, model)
+    graph = varying.with_capture(model, batches, dynamic_shapes, run, capture=capture_of(model))
     State(graph).input_ranges = merged_ranges(batches.ranges, is_sharded(distributed))
     return graph
 
@@ -179,7 +176,7 @@ def capture(
     model = _module(model)
     call = to_call(example, Parameters.of(model), inputs).map(lambda x: x.to(device_of(model)))
     axes = named_axes(model := with_origins(model), call, dynamic_shapes)
-    return with_annotations(model, capture_of(model)(model, call, axes))
+    return own(with_annotations(model, capture_of(model)(model, call, axes)))
 
 
 @autocast.only({})
@@ -239,9 +236,13 @@ def lower(
     """
 
     def ready(part: object) -> tuple[Module, Engine]:
-        own = adopt(part, "lower")
-        chosen = get_engine(engine or State(own).engine, options, device_of(own))
-        return _for_engines(own), chosen if engine or "provider" in options else with_rivals(chosen)
+        ours = adopt(part, "lower")
+        chosen = get_engine(engine or State(ours).engine, options, device_of(ours))
+        # Another tool's graph writes to its integers when it loads a state dict.
+        copy = shared_copy(ours) if ours is part else own(ours)
+        return _for_engines(copy), chosen if engine or "provider" in options else with_rivals(
+            chosen
+        )
 
     if isinstance(graph, Partial):
         return graph.map(lambda part: lowered(*ready(part), strict, check_nan))
@@ -256,7 +257,8 @@ def export(graph: GraphModule | Lowered, path: PathLike, **options: object) -> N
     """Write a graph in an engine's own format or in PyTorch's, as the file's suffix chooses."""
     exporter = get_exporter(Path(path), options)
     check_writable(path)
-    graph = _for_engines(for_plain_calls(adopt(_graph_of(graph), "export"))).cpu()
+    plain = for_plain_calls(adopt(_graph_of(graph), "export"))
+    graph = _for_engines(shared_copy(plain, floats=True)).cpu()
     shapes = None if exporter.dynamic else tuple(x.shape for x in graph.signature.inputs)
     graph = specialize(graph, shapes, torch.device("cpu"))
     if (builder := exporter.builder()) and (reasons := dry_run(graph, builder)[0]):
@@ -286,7 +288,7 @@ def load(path: PathLike, model: None = ...) -> Module: ...
 def load(path: PathLike, model: nn.Module) -> Module | Partial: ...
 @autocast.only({})
 def load(path: PathLike, model: nn.Module | None = None) -> Module | Partial:
-    """Read a `.qfx` file onto the CPU. No code from the file is run.
+    """Open a `.qfx` file on the CPU, and map its large tensors. No code from the file is run.
 
     Args:
         model: The float model, if it was quantized in parts. The result is a copy of it, on its
@@ -317,4 +319,4 @@ def _graph_of(module: object) -> object:
 def _for_engines(graph: Module) -> Module:
     if State(graph).observed:
         raise Error("This graph still has observers. Calibrate it, and call `qfx.convert` first.")
-    return apply(sequences.for_engines(), graph)
+    return apply(sequences.for_engines(), graph, in_place=True)

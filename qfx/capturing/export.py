@@ -19,7 +19,6 @@ from qfx.capturing.flat import Flat, LostWrite
 from qfx.data.calls import Parameters
 from qfx.errors import Error, Unsupported, progress, summary
 from qfx.ir import conditions, shapes
-from qfx.ir.borrowing import weight_for_graph
 from qfx.ir.conditions import Condition
 from qfx.ir.edit import attribute, prune, results_of, store, value_of
 from qfx.ir.module import Module
@@ -109,7 +108,7 @@ def _trace(flat: Flat, tensors: list[torch.Tensor], axes: Axes) -> ExportedProgr
 
 
 def _to_module(program: ExportedProgram, names: Sequence[str]) -> Module:
-    """A module with its own copies of the weights, from the export of a wrapper's `model`."""
+    """A module that shares the constant weights, from the export of a wrapper's `model`."""
     module = Module(nn.Module(), Graph())
     graph, copies, by_name = module.graph, dict[Node, Node](), dict[str | None, Node]()
     state = {**program.state_dict, **program.constants}
@@ -137,8 +136,8 @@ def _to_module(program: ExportedProgram, names: Sequence[str]) -> Module:
                 tensor = state.get(target or "")
                 if not isinstance(tensor, torch.Tensor):
                     raise Error(f"The model holds {target!r}, which is no tensor. Replace it.")
-                parameter = specs[node.name].kind == InputKind.PARAMETER
-                tensor = weight_for_graph(tensor, target in written or not parameter)
+                shared = target not in written and tensor.is_contiguous()
+                tensor = tensor.detach() if shared else tensor.detach().clone()
                 name = store(module, _unwrapped(target), tensor, buffer=target in written)
                 copies[node] = by_name[target] = graph.create_node("get_attr", name)
                 copies[node].meta["val"] = value_of(node)

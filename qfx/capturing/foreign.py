@@ -26,6 +26,7 @@ from qfx.ir.shapes import example_shape
 def adopt(graph: object, verb: str) -> Module:
     """A qfx graph as it is. Another tool's is captured again, for the shapes it was made for."""
     if isinstance(graph, Module):
+        graph.check_file()
         return graph
     if isinstance(graph, Partial):
         raise Error(

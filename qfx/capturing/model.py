@@ -48,7 +48,10 @@ def capture(
     batch: bool = True,
     invoke: Invoke = tracing.call,
 ) -> Module:
-    """Capture one call, for any size on `axes`, and for any batch size if `batch` is set."""
+    """Capture one call, for any size on `axes`, and for any batch size if `batch` is set.
+
+    The graph shares the model's weights. `own` copies them, for one that a user is to get.
+    """
     batch = batch and not is_program(model)  # A program has said which of its axes vary.
     try:
         with lock, autocast.only({}):

@@ -10,6 +10,7 @@ from torch.fx.node import map_arg
 from qfx.converters.table import is_number
 from qfx.ir import qdq
 from qfx.ir.edit import attribute, is_pure, value_of
+from qfx.ir.run import Interpreted
 
 
 def partition(
@@ -119,4 +120,4 @@ def _extract(
     for node in sorted(inside):
         done[node] = part.node_copy(node, done.__getitem__)
     part.output([done[node] for node in outputs])
-    return GraphModule(graph, part), ordered, outputs
+    return Interpreted(graph, part), ordered, outputs

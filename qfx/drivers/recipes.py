@@ -1,16 +1,23 @@
 """The passes behind each verb."""
 
+import copy
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 
+from torch.fx import GraphModule
+
 from qfx import passes
 from qfx.data.batches import Batches
+from qfx.drivers.read_only import ReadOnly, Written
 from qfx.errors import Error
+from qfx.ir.module import Module
+from qfx.ir.weights import own, shared_copy, storages_of
 from qfx.passes import Pass
 from qfx.passes.pipeline import Step
 from qfx.passes.quantize.annotate import Exclude, patterns_of
 from qfx.passes.quantize.overrides import Overrides, resolved
 from qfx.passes.quantize.widen import Widen
+from qfx.passes.recover.quotient import settle
 from qfx.passes.rewrite.sequences import rewrites
 from qfx.targets import Target
 
@@ -66,7 +73,26 @@ class Recipe:
                 f"`passes` is a function of a list of passes, not {self.edit!r:.80}. {_HINT}"
             )
 
-    def steps(self, batches: Batches, exclude: Exclude, wider: Sequence[str] = ()) -> list[Step]:
+    def run(
+        self, graph: Module, batches: Batches, exclude: Exclude, wider: Sequence[str] = ()
+    ) -> Module:
+        """A new graph with its own weights. Those of `graph` are the model's, and only read."""
+        pipeline, lent = passes.Pipeline(self._steps(batches, exclude, wider)), storages_of(graph)
+
+        def read_only(edited: GraphModule) -> ReadOnly:
+            settle(edited)
+            return ReadOnly(lent)
+
+        def applied(draft: Module) -> Module:
+            settle(result := pipeline.in_place(draft, read_only).graph_module)
+            return own(result, lent)
+
+        try:
+            return applied(shared_copy(graph, floats=True))
+        except Written:
+            return applied(copy.deepcopy(graph))
+
+    def _steps(self, batches: Batches, exclude: Exclude, wider: Sequence[str] = ()) -> list[Step]:
         usual: list[Step] = []
         for step in self._usual(batches, exclude):
             widens = wider and isinstance(step, passes.Annotate)
@@ -94,7 +120,7 @@ class Recipe:
             *rewrites(target, equalize=effort > 0 and target.weight.axis is None),
             *annotation(target, exclude, overrides),
             *(
-                [passes.SmoothQuant(batches, distributed=shards, samples=samples)]
+                [passes.SmoothQuant(batches, distributed=shards, samples=samples, _lazy=True)]
                 if smooths
                 else []
             ),

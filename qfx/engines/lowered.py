@@ -4,7 +4,6 @@ A call goes one way, with a cache or without. `plans.py` chooses the plan for it
 `plan.py` runs that plan's parts. Each has one of the engine's programs, made of `wrappers/`.
 """
 
-import copy
 import os
 from collections.abc import Callable, Sequence
 from typing import NoReturn
@@ -25,6 +24,7 @@ from qfx.ir.cache import unpacked
 from qfx.ir.module import Module
 from qfx.ir.origin import describe
 from qfx.ir.types import Anything, Runtime
+from qfx.ir.weights import shared_copy
 
 
 class Lowered(nn.Module):
@@ -90,6 +90,7 @@ class Lowered(nn.Module):
         if self._process != os.getpid():  # After a fork, OpenMP waits for threads that are gone.
             torch.set_num_threads(1)
             self._process = os.getpid()
+        self.graph.check_file()
         inputs, cache = self.signature.flatten_holding(args, kwargs)
         self._check(inputs[:-1] if cache and cache.in_engine else unpacked(inputs))
         outputs = self._padder(self._run, unpacked(inputs)) if self._padder else self._run(inputs)
@@ -160,7 +161,7 @@ class Lowered(nn.Module):
         return list(dict.fromkeys(x for part in parts for x in remarks_of(part.program)))
 
     def __deepcopy__(self, memo: dict[int, object]) -> "Lowered":
-        return self.like(copy.deepcopy(self.graph, memo))
+        return self.like(shared_copy(self.graph))
 
     def __reduce__(self) -> NoReturn:
         raise Error("A lowered module cannot be pickled. `qfx.save` its graph, and lower that.")

@@ -17,7 +17,7 @@ from qfx.engines.wrappers import Program
 from qfx.errors import EngineFailure
 from qfx.ir import qdq
 from qfx.ir.cache import Held, unpacked
-from qfx.ir.edit import is_pure, value_of, without_signature
+from qfx.ir.edit import is_pure, value_of
 from qfx.ir.module import Module
 from qfx.ir.types import Runtime
 
@@ -83,8 +83,8 @@ class Plan:
         self._forward: Program = outer.forward
         self.stateful: Part | None = None
         if shapes is None and signature.cache_name and not self.in_pytorch:
-            program = engine.stateful(whole := without_signature(graph), len(signature.state))
-            self.stateful = Part(whole, program, outer.forward) if program else None
+            program = engine.stateful(graph, len(signature.state))
+            self.stateful = Part(graph, program, outer.forward) if program else None
 
     def __call__(self, *inputs: Runtime) -> Sequence[Runtime]:
         for x in inputs:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from qfx.engines.reference import run
 from qfx.engines.verify import Rounding
 from qfx.engines.wrappers import Program
 from qfx.engines.wrappers.checked import Attempt, Checked
@@ -19,7 +20,6 @@ from qfx.ir.edit import is_float, is_pointwise, op_of, value_of
 from qfx.ir.masks import masked_scores
 from qfx.ir.origin import describe
 from qfx.ir.roles import is_product, role_of
-from qfx.ir.run import run
 from qfx.ir.types import Function, Runtime
 
 aten = torch.ops.aten

@@ -41,7 +41,7 @@ class ProgramFile:
         for node in graph.graph.nodes:  # The reader does not have qfx's own ops.
             node.target = KERNELS.get(node.target, node.target)
         graph.graph.set_codegen(SignatureCodeGen(plain))
-        graph.recompile()
+        graph = Module(graph, graph.graph)  # With generated code.
         tensors, dynamic = [], torch.export.ShapesCollection()
         for x in signature.inputs:
             # PyTorch takes a size of 1 for a fixed one.

@@ -16,11 +16,11 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
+from qfx.engines.reference import run
 from qfx.ir import fused, qdq
 from qfx.ir.edit import arguments, constant_of, is_float, results_of, value_of
 from qfx.ir.grid import Grid
 from qfx.ir.roles import is_product, role_of
-from qfx.ir.run import run
 from qfx.ir.types import Function, Runtime
 
 _FLOAT_ERROR = 2.0**-15  # Relative, of a long sum in another order.
@@ -59,7 +59,7 @@ def unexplained_sqnr(
     It is NaN if these inputs show nothing, because the graph makes NaN of them.
     """
     with torch.no_grad():
-        expected = [torch.as_tensor(x) for x in part(*inputs)]
+        expected = [torch.as_tensor(x) for x in run(part, inputs)]
         outputs = [torch.as_tensor(x) for x in outputs]
         if any(a.shape != b.shape for a, b in zip(expected, outputs, strict=True)):
             return None if any(map(_has_own_sizes, results_of(part))) else -math.inf

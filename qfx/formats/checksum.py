@@ -9,6 +9,7 @@ from typing import IO
 import safetensors.torch
 import torch
 
+from qfx.formats.limits import MAX_HEADER_BYTES
 from qfx.ir import qdq
 from qfx.ir.edit import arguments, nodes_in, value_of
 from qfx.ir.module import Module
@@ -31,17 +32,29 @@ def seal(path: Path) -> None:
 
 
 def check(path: Path) -> None:
-    with path.open("rb") as file:
-        _, stated, digest = _sum(file)
-    if stated != digest:
+    if stated(path, verified=True) is None:
         raise ValueError(_MISMATCH)
+
+
+def stated(path: Path, *, verified: bool = False) -> bytes | None:
+    """A file's checksum. If `verified`, None unless it is right."""
+    with path.open("rb") as file:
+        if not verified:
+            return _head(file)[2][: len(BLANK)]
+        _, written, digest = _sum(file)
+    return written if written == digest else None
+
+
+def _head(file: IO[bytes]) -> tuple[bytes, bytes, bytes]:
+    """The header, cut before and after the checksum's key."""
+    head = file.read(8)
+    head += file.read(min(int.from_bytes(head, "little"), MAX_HEADER_BYTES))
+    return head.partition(f'"{KEY}":"'.encode())
 
 
 def _sum(file: IO[bytes]) -> tuple[int, bytes, bytes]:
     """The checksum's offset, its stated value and its right value."""
-    head = file.read(8)
-    head += file.read(int.from_bytes(head, "little"))
-    before, key, after = head.partition(f'"{KEY}":"'.encode())
+    before, key, after = _head(file)
     digest = hashlib.sha256(before + key + BLANK.encode() + after[len(BLANK) :])
     while block := file.read(1 << 20):
         digest.update(block)

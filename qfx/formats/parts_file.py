@@ -55,7 +55,7 @@ def load(path: PathLike, model: nn.Module) -> Module | Partial:
         path, dict.fromkeys(parts, ()), {p: () for p, _ in model.named_modules() if p in parts}
     )
     for name, tensor in floats.items():
-        state[name].data = tensor.to(state[name].device)
+        state[name].data = tensor.to(state[name].device, copy=True)
     if _checksum(state, floats) != replaced:
         shared = {id(state[name]) for name in floats}
         for x in (x for x in state.values() if id(x) not in shared):

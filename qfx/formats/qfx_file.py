@@ -19,6 +19,7 @@ from qfx.errors import Error, summary
 from qfx.formats import checksum, codec, limits
 from qfx.formats.atomic import PathLike, check_exists, replacing
 from qfx.formats.limits import MAX_FILE_BYTES, MAX_HEADER_BYTES, PastLimit
+from qfx.formats.mapped import MappedFile
 from qfx.ir import qdq
 from qfx.ir.annotations import reason_of, set_reason
 from qfx.ir.edit import attribute, operand, store
@@ -30,6 +31,7 @@ from qfx.ir.state import State
 from qfx.ir.verify import verify
 
 VERSION = 2
+_LEAST_MAPPED = 2**16
 
 
 def save(graph: Module, path: PathLike) -> None:
@@ -115,6 +117,8 @@ def opened(
 
     def build(document: codec.Json) -> Module:
         module = _build(document, tensors)
+        if mapped := list(filter(_stays_mapped, tensors.values())):
+            State(module).file = MappedFile(Path(path), mapped)
         if first:
             checksum.check_version_1_operands(module)
         return module
@@ -159,12 +163,16 @@ def _read(path: Path) -> tuple[dict[str, str], dict[str, torch.Tensor]]:
                 )
             keys = file.offset_keys()
             limits.check_nodes(len(keys))
-            # Cloning lets go of the mapped file, which may be overwritten later.
-            return metadata, {key: file.get_tensor(key).clone() for key in keys}
+            tensors = {key: file.get_tensor(key) for key in keys}
+            return metadata, {k: x if _stays_mapped(x) else x.clone() for k, x in tensors.items()}
     except (safetensors.SafetensorError, RuntimeError, ValueError, TypeError) as error:
         raise Error(f"{path} is truncated or damaged ({error}). Copy or save it again.") from error
     except OSError as error:
         raise Error(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
+
+
+def _stays_mapped(x: torch.Tensor) -> bool:
+    return x.nbytes >= _LEAST_MAPPED
 
 
 def _build(document: codec.Json, tensors: dict[str, torch.Tensor]) -> Module:

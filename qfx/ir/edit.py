@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 
 import torch
 from torch import nn
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import GraphModule, Node
 from torch.fx.node import Argument, map_arg
 
 from qfx.ir.types import Function, Handle, Runtime
@@ -54,13 +54,6 @@ def literal(node: Node, position: int) -> Runtime:
 def results_of(graph: GraphModule) -> list[Runtime]:
     """The nodes that a graph of flat tensors returns."""
     return list(literal(graph.graph.output_node(), 0))
-
-
-def without_signature(graph: GraphModule) -> GraphModule:
-    """A copy that takes and returns flat tensors. It shares the weights."""
-    flat = Graph()
-    flat.output(flat.graph_copy(graph.graph, {}))
-    return GraphModule(graph, flat)
 
 
 def readers(node: Node) -> list[Node]:

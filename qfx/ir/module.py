@@ -16,7 +16,9 @@ from qfx.errors import Error
 from qfx.ir import nan, qdq, shapes
 from qfx.ir.conditions import Condition
 from qfx.ir.edit import attribute, is_float, nodes_in, value_of
+from qfx.ir.run import Interpreted
 from qfx.ir.signature import Input, Signature, SignatureCodeGen
+from qfx.ir.state import State
 from qfx.ir.types import Anything, Runtime
 
 _QPARAMS = "activation_qparams"
@@ -63,15 +65,20 @@ class Module(GraphModule):
         if torch._C._is_any_autocast_enabled() and self.signature.own_dtypes:
             with torch._C._DisableAutocast():
                 return self(*args, **kwargs)
-        given = () if torch.compiler.is_compiling() else tree_leaves((args, kwargs))
-        if any(map(_has_nan, given)) and nan.keep_nan(keeping := self.sharing_weights()):
-            keeping.recompile()
-            return keeping.forward(*args, **kwargs)
+        if not torch.compiler.is_compiling():
+            self.check_file()
+            has_nan = any(map(_has_nan, tree_leaves((args, kwargs))))
+            if has_nan and nan.keep_nan(keeping := self.sharing_weights()):
+                return keeping.forward(*args, **kwargs)
         return super().__call__(*args, **kwargs)
+
+    def check_file(self) -> None:
+        if check := State(self).file:
+            check()
 
     def sharing_weights(self) -> "Module":
         """A copy whose nodes may be edited, and whose tensors are this one's."""
-        other = Module(self, copy.deepcopy(self.graph))
+        other = _Draft(self, copy.deepcopy(self.graph))
         other.meta = self.meta
         return other
 
@@ -150,10 +157,18 @@ class Module(GraphModule):
             cls = type(self)
             self.__class__ = type(cls.__name__, cls.__bases__, {"__qualname__": cls.__qualname__})
             self.recompile()
+        for x in (x for x in (*self.parameters(), *self.buffers()) if _kind(x) != "float"):
+            x.data = x.data.clone()  # A lowered module may share it.
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def __reduce__(self) -> NoReturn:
         raise Error("A qfx graph cannot be pickled. Use `qfx.save(graph, path)` and `qfx.load`.")
+
+
+class _Draft(Interpreted, Module):
+    def forward(self, *args: Anything, **kwargs: object) -> Anything:
+        outputs = super().forward(*self.signature.flatten(args, kwargs))
+        return self.signature.unflatten(outputs, args, kwargs)
 
 
 def _has_nan(x: object) -> bool:

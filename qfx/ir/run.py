@@ -13,13 +13,23 @@ Step = Callable[[Node, Sequence[Runtime], Function], Runtime]
 """
 
 
-def _plain(node: Node, args: Sequence[Runtime], compute: Function) -> Runtime:
+def plain(node: Node, args: Sequence[Runtime], compute: Function) -> Runtime:
     return compute(*args)
 
 
-def run(graph: GraphModule, inputs: Sequence[Runtime], step: Step = _plain) -> Runtime:
+def run(graph: GraphModule, inputs: Sequence[Runtime], step: Step = plain) -> Runtime:
     """The graph's flat outputs for its flat inputs. Each result is freed after its last reader."""
     return _Stepper(graph, step).run(*inputs, enable_io_processing=False)
+
+
+class Interpreted(GraphModule):
+    """A graph that is seldom called, and for which no code is generated, as that takes long."""
+
+    def recompile(self) -> Runtime:
+        return None
+
+    def forward(self, *inputs: Runtime) -> Runtime:
+        return run(self, inputs)
 
 
 class _Stepper(Interpreter):

@@ -46,9 +46,16 @@ def _mode() -> FakeTensorMode:
 
 def examples(inputs: Sequence[Input], device: torch.device, equal: Equal = ()) -> list[FakeTensor]:
     """Tensors without data, in a mode of their own."""
-    mode, fakes = _mode(), []
-    for x in inputs:
-        kinds = symbolic_shapes.DimDynamic
+    mode, fakes, kinds = _mode(), list[Runtime](), symbolic_shapes.DimDynamic
+    earlier = {max(pair): min(pair) for pair in equal if pair[0][0] != pair[1][0]}
+    for i, x in enumerate(inputs):
+        if x.dynamic and all((i, axis) in earlier for axis in x.dynamic):  # New symbols are slow.
+            places = (earlier.get((i, axis)) for axis in range(len(x.shape)))
+            pairs = zip(places, x.shape, strict=True)
+            with mode:
+                sizes = [fakes[at[0]].shape[at[1]] if at else n for at, n in pairs]
+                fakes.append(torch.empty(sizes, dtype=x.dtype, device=device))
+            continue
         dynamic = [kinds.DYNAMIC if i in x.dynamic else kinds.STATIC for i in range(len(x.shape))]
         # PyTorch treats a size of 1 as fixed.
         shape = [max(n, 2) if i in x.dynamic else n for i, n in enumerate(x.shape)]

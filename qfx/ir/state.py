@@ -1,6 +1,6 @@
 """What passes record about a whole graph."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Generic, TypeVar, cast
 
 from torch.fx import GraphModule
@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 class _Field(Generic[T]):
-    """Kept in the graph's `meta`, which torch.fx copies with it and released programs read."""
+    """Kept in the graph's `meta`, which torch.fx copies with it."""
 
     def __init__(self, default: T) -> None:
         self.default = default
@@ -35,6 +35,7 @@ class State:
         notes: Plain facts that `save` keeps, such as how the command preprocesses images.
         canonical: Whether `Canonicalize` has run.
         observed: Whether it holds observers.
+        file: If its weights are mapped, raises an Error once their file has been written to.
     """
 
     target = _Field[Target | None](None)
@@ -42,6 +43,7 @@ class State:
     notes = _Field[Mapping[str, object]]({})
     canonical = _Field(False)
     observed = _Field(False)
+    file = _Field[Callable[[], None] | None](None)
 
     def __init__(self, graph: GraphModule) -> None:
         self.meta = graph.meta

@@ -1,5 +1,6 @@
 """Passes in sequence, with the graph verified after each."""
 
+import contextlib
 import copy
 import dataclasses
 import difflib
@@ -19,6 +20,7 @@ from qfx.passes.base import Pass, check_kept
 G = TypeVar("G", bound=GraphModule)
 Step = Callable[[GraphModule], object]
 """A pass, or a plain function that edits a graph."""
+Around = Callable[[GraphModule], contextlib.AbstractContextManager[object]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,8 +64,11 @@ class Pipeline:
         dataclasses.replace(self, callback=record)(graph)
         return "\n".join(report)
 
-    def in_place(self, graph: GraphModule) -> PassResult:
-        """Run the passes on the graph itself, which saves copying its weights."""
+    def in_place(self, graph: GraphModule, around: Around = contextlib.nullcontext) -> PassResult:
+        """Run the passes on the graph itself, which saves copying its weights.
+
+        `around(graph)` is entered for each step that runs code of the user's.
+        """
         verify(graph)
         modified = False
         for step in self.passes:
@@ -71,7 +76,9 @@ class Pipeline:
             marked = [node for node in graph.graph.nodes if by_hand(node) and node.users]
             progress.info(name)
             start = time.perf_counter()
-            result = step.in_place(graph) if isinstance(step, Pipeline) else step(graph)
+            ours = type(step).__module__.startswith("qfx.passes")
+            with contextlib.nullcontext() if ours else around(graph):
+                result = step.in_place(graph, around) if isinstance(step, Pipeline) else step(graph)
             if not isinstance(result, PassResult):
                 result = PassResult(result if isinstance(result, GraphModule) else graph, True)
             graph, modified = result.graph_module, modified or result.modified
@@ -84,7 +91,8 @@ class Pipeline:
                 graph.recompile()
                 check_kept(graph, marked, step)
             if self.callback:
-                self.callback(name, graph, time.perf_counter() - start)
+                with around(graph):
+                    self.callback(name, graph, time.perf_counter() - start)
         return PassResult(graph, modified)
 
 

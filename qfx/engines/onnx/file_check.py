@@ -13,12 +13,12 @@ from torch import Tensor
 from torch.fx import Node
 
 from qfx.converters import Network
-from qfx.engines import precisions
+from qfx.engines import precisions, reference
 from qfx.engines.onnx.builder import OnnxBuilder
 from qfx.engines.verify import Rounding, unexplained_sqnr
 from qfx.errors import Error, summary, warn
 from qfx.ir import conditions, qdq
-from qfx.ir.edit import readers, value_of, without_signature
+from qfx.ir.edit import readers, value_of
 from qfx.ir.grid import Grid
 from qfx.ir.module import Module
 from qfx.ir.roles import role_of
@@ -28,10 +28,9 @@ from qfx.ir.state import State
 
 def check(graph: Module, path: Path, ways: Iterable[tuple[str, str]]) -> None:
     """`ways` are pairs of an engine and one of the settings that `run_file.py` has."""
-    flat = without_signature(graph)
     for ranges in (State(graph).input_ranges, {}):
         try:
-            flat(*(inputs := _made_up_inputs(graph, ranges)))
+            reference.run(graph, inputs := _made_up_inputs(graph, ranges))
             break
         except (RuntimeError, IndexError) as error:
             problem = summary(error)
@@ -52,7 +51,7 @@ def check(graph: Module, path: Path, ways: Iterable[tuple[str, str]]) -> None:
             outputs = [*map(torch.from_numpy, np.load(io.BytesIO(run.stdout)).values())]
             narrows = (engine, settings) == ("openvino", "default")
             rounding = precisions.as_chosen("bfloat16") if narrows else Rounding()
-            sqnr = unexplained_sqnr(flat, inputs, outputs, rounding)
+            sqnr = unexplained_sqnr(graph, inputs, outputs, rounding)
             if sqnr is None or math.isnan(sqnr):
                 continue
             problem = f"is wrong, at {sqnr:.1f} dB from the graph"

@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from qfx.ir.annotations import annotation_of, input_edges, input_points, set_reason
-from qfx.ir.borrowing import divided
 from qfx.ir.edit import add_call, add_constant, literal, operand, value_of
 from qfx.ir.origin import name_of
 from qfx.ir.reasons import SMOOTHING
@@ -18,6 +17,7 @@ from qfx.ir.shapes import example_shape
 from qfx.ir.types import Op
 from qfx.passes import distributed
 from qfx.passes.recover.channel_scales import Channels, Layers, for_both, for_weights
+from qfx.passes.recover.quotient import Quotient
 from qfx.passes.running import DataPass, watch
 from qfx.passes.weights import constant_parameters, set_parameters
 
@@ -49,6 +49,7 @@ class SmoothQuant(DataPass):
     """
 
     samples: int = 16
+    _lazy: bool = dataclasses.field(default=False, repr=False)  # A recipe settles what it leaves.
 
     needs = ("annotated",)
     precedes = ("observed",)
@@ -83,7 +84,7 @@ class SmoothQuant(DataPass):
                 for_both(channels, layers, least) if both_sides else for_weights(channels, layers)
             )
             if scales and axis == -1:
-                _smooth_linears(x, layers, *scales, lazily=large or not both_sides)
+                _smooth_linears(x, layers, *scales, lazily=self._lazy and (large or not both_sides))
             elif scales:
                 _smooth_convs(x, layers, scales[1], source)
             changed |= bool(scales)
@@ -131,7 +132,7 @@ def _smooth_linears(
     if (shift := None if centre is None else (-centre * factor).to(dtype)) is not None:
         x = _inserted(aten.add.Tensor, x, first, "shift", shift)
     for layer, (weight, bias) in layers.items():
-        weight = divided(weight, factor, lazily=lazily)
+        weight = Quotient(weight, factor) if lazily else weight / factor
         if shift is not None:
             moved = weight.float() @ shift.float()
             bias = ((0 if bias is None else bias.float()) - moved).to(dtype)

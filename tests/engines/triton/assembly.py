@@ -16,12 +16,12 @@ import triton
 from torch import nn
 
 import qfx
+from qfx.converters.partition import partition
 from qfx.engines.triton import tiles
 from qfx.engines.triton.compiler import build
 from qfx.engines.triton.gpu import Gpu
 from qfx.engines.triton.library import jobs_of
 from qfx.engines.triton.programs import fused_graph
-from qfx.ir.edit import without_signature
 from tests.engines.triton.layers import LAYERS
 from tests.models import Function
 
@@ -55,7 +55,8 @@ def spilled(kernel):
 def describe(name, target, gpu, seen):
     model, shape = MODELS[name]
     graph = qfx.quantize(model, torch.randn(2, *shape), target=target, effort=0)
-    for job, tensors in jobs_of(fused_graph(without_signature(graph), gpu, torch.float16), gpu):
+    [part] = partition(graph, {}, set(graph.graph.find_nodes(op="get_attr")))[1].values()
+    for job, tensors in jobs_of(fused_graph(part, gpu, torch.float16), gpu):
         for tile in () if job.form in seen else {rung.tile for rung in tiles.ladder(job)}:
             kernel = build(job, tensors, tile)
             code = kernel.asm.get("ptx") or kernel.asm["amdgcn"]

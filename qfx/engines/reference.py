@@ -1,0 +1,76 @@
+"""Running a Q/DQ graph in PyTorch without holding its weights in float."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from qfx.ir import blocks, qdq
+from qfx.ir import run as interpreter
+from qfx.ir.edit import arguments, constant_of, value_of
+from qfx.ir.types import Function, Runtime
+
+aten = torch.ops.aten
+_AT_ONCE = 2**19
+_WEIGHTS: dict[object, int] = {aten.linear.default: 1, aten.embedding.default: 0}
+
+
+def run(
+    graph: GraphModule, inputs: Sequence[Runtime], step: interpreter.Step = interpreter.plain
+) -> Runtime:
+    """A matrix is dequantized only when a layer reads it, and some rows at a time."""
+
+    def sparing(node: Node, args: Sequence[Runtime], compute: Function) -> Runtime:
+        if _has_rows(node):
+            return _Matrix(node, args)
+        if node.target in _WEIGHTS and isinstance(args[_WEIGHTS[node.target]], _Matrix):
+            compute = functools.partial(_linear if _WEIGHTS[node.target] else _lookup, compute)
+        return step(node, args, compute)
+
+    return interpreter.run(graph, inputs, sparing)
+
+
+def _has_rows(node: Node) -> bool:
+    """Whether it is the DQ of a weight whose rows stand alone, and which only such layers read."""
+    if not qdq.is_dequantize(node) or constant_of(node.args[0]) is None or value_of(node).ndim != 2:
+        return False
+    given = arguments(node)
+    by_rows = given.get("axis") in (None, 1 if given.get("block") else 0)
+    places = ((x, _WEIGHTS.get(x.target)) for x in node.users)
+    readers = all(
+        i is not None and x.args[i] is node and x.args.count(node) == 1 for x, i in places
+    )
+    vectors = any(value_of(x).ndim == 1 for x in node.all_input_nodes)
+    return by_rows and readers and not (vectors and qdq.format_in(node).packed)
+
+
+@dataclasses.dataclass
+class _Matrix:
+    node: Node
+    args: Sequence[Runtime]
+
+    def rows(self, index: "slice[int, int, None] | Tensor") -> Tensor:
+        count, kwargs = len(self.args[0]), dict(self.node.kwargs)
+        args = [x[index] if getattr(x, "shape", ())[:1] == (count,) else x for x in self.args]
+        if kwargs.get("shape") is not None:
+            kwargs["shape"] = [len(args[0]), value_of(self.node).shape[1]]
+        if self.node.target is qdq.DQ_PER_CHANNEL:  # PyTorch's op would make three temporaries.
+            return blocks.dequantize(*args[:4], None, *args[4:], **kwargs)
+        assert callable(self.node.target)
+        return self.node.target(*args, **kwargs)
+
+
+def _linear(compute: Function, x: Tensor, weight: _Matrix, bias: Tensor | None = None) -> Tensor:
+    outputs, inputs = value_of(weight.node).shape
+    count = max(_AT_ONCE // max(inputs, 1), 1)
+    slices = [slice(start, start + count) for start in range(0, max(outputs, 1), count)]
+    biases = [bias if bias is None else bias.expand(outputs)[rows] for rows in slices]
+    pairs = zip(slices, biases, strict=True)
+    return torch.cat([compute(x, weight.rows(rows), own) for rows, own in pairs], -1)
+
+
+def _lookup(compute: Function, table: _Matrix, indices: Tensor, *_: object) -> Tensor:
+    return table.rows(indices.flatten()).view(*indices.shape, value_of(table.node).shape[1])
