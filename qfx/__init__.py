@@ -1,6 +1,6 @@
 """Post-training quantization for PyTorch, built as a small compiler."""
 
-import importlib.util
+import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -59,8 +59,8 @@ def __getattr__(name: str) -> object:
     for home, names in _HOMES.items():
         if name in names.split():
             return getattr(importlib.import_module(f"qfx.{home}"), name)
-    if name.isidentifier() and name[0] != "_" and importlib.util.find_spec(f"qfx.{name}"):
-        return importlib.import_module(f"qfx.{name}")
+    if name == "passes":
+        return importlib.import_module("qfx.passes")
     raise AttributeError(f"module 'qfx' has no attribute {name!r}")
 
 

@@ -7,13 +7,13 @@ import platform
 import torch
 
 from qfx.errors import Error
+from qfx.ir import private
 from qfx.ir.formats import INT4, UINT4
 from qfx.ir.roles import ROLES
 from qfx.ir.spec import Spec
 from qfx.ir.target import Target
 
-# The keys of `State.target` and `State.notes` in a graph's `meta`.
-TARGET, NOTES = "qfx.target", "qfx.notes"
+_LIMITS = ("ONEDNN_MAX_CPU", "DNNL_MAX_CPU", "OV_CPU_MAX")
 
 
 def _roles(names: str) -> frozenset[str]:
@@ -172,12 +172,10 @@ def host_saturates() -> bool:
     """Whether this is an x86 CPU without VNNI, whose int8 kernels can saturate."""
     if platform.machine().lower() not in ("x86_64", "amd64"):
         return False
-    if os.environ.get("ONEDNN_MAX_CPU_ISA", "").upper() in ("SSE41", "AVX", "AVX2", "AVX512_CORE"):
+    limits = {os.environ.get(f"{name}_ISA", "").upper() for name in _LIMITS}
+    if limits & {"SSE41", "AVX", "AVX2", "AVX512_CORE"}:
         return True  # OpenVINO is held to kernels without VNNI.
-    if not hasattr(torch.cpu, "get_capabilities"):
-        return not torch.cpu._is_vnni_supported()
-    features = torch.cpu.get_capabilities()
-    return not (features.get("avx512_vnni") or features.get("avx_vnni"))
+    return not private.has_vnni()
 
 
 def get_target(target: Target | str) -> Target:

@@ -13,7 +13,7 @@ PACKAGES = [
     *(f"qfx.{x}" for x in ["passes", "observers", "converters", "engines", "report", "testing"]),
 ]
 OTHERS = {
-    "qfx.targets": ["NOTES", "PRESETS", "TARGET", "Target", "get_target", "host_saturates"],
+    "qfx.targets": ["PRESETS", "Target", "get_target", "host_saturates"],
     "qfx.ir.roles": ["ROLES"],
     "qfx.ir.edit": ["add_constant", "constant_of"],
 }

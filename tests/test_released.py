@@ -4,9 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
-import torch
 
-import qfx
 from tests import public
 
 RELEASED = json.loads(Path(__file__).with_name("released.json").read_text())
@@ -48,8 +46,3 @@ def test_every_released_name_is_there_and_takes_the_same_calls():
 )
 def test_each_kind_of_break_is_noticed(new):
     assert list(breaks(public.parameters(lambda a, b=1: 0), public.parameters(new)))
-
-
-def test_a_graph_has_its_target_under_the_released_key():
-    q = qfx.quantize(torch.nn.Linear(4, 4), torch.randn(8, 4), target="qnnpack")
-    assert q.meta[qfx.targets.TARGET] is qfx.targets.PRESETS["qnnpack"]

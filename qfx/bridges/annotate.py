@@ -10,6 +10,7 @@ from torch.fx import GraphModule, Node
 
 from qfx.bridges import KEY
 from qfx.errors import Error, require, summary
+from qfx.ir import private
 from qfx.ir.annotations import Annotation, Group, by_hand, points, set_annotation, set_reason
 from qfx.ir.edit import attribute, is_float, nodes_in, operand, prune, replace, store, value_of
 from qfx.ir.origin import class_name, describe, op_name, select
@@ -142,7 +143,7 @@ def _take_over(graph: GraphModule, other: GraphModule) -> None:
     if other is not graph:
         for node in other.graph.find_nodes(op="get_attr"):
             node.target = store(graph, str(node.target), attribute(other, node))
-        other.graph.set_codegen(graph.graph._codegen)
+        other.graph.set_codegen(private.codegen_of(graph.graph))
         graph.graph = other.graph
         verify(graph)
 

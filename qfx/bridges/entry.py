@@ -13,7 +13,8 @@ from qfx.bridges import KEY, NOTE
 from qfx.capturing.model import Capture, capture
 from qfx.drivers.recipes import Annotator
 from qfx.errors import Error, warn
-from qfx.ir.module import Module, uncompiled
+from qfx.ir.module import Module
+from qfx.ir.private import uncompiled
 from qfx.ir.state import State
 from qfx.targets import Target, get_target
 

@@ -64,7 +64,7 @@ class Quantizer(ao.Quantizer):
 
     def __init__(self, target: Target | str = "cpu", *, exclude: Exclude = ()) -> None:
         self.target, self.exclude = get_target(target), patterns_of(exclude)
-        if self.target.whole_graph or self.target.fixed_point or self.target.bias:
+        if self.target.rules.every_op or self.target.fixed_point or self.target.bias:
             raise Error(
                 f"The target {self.target.name!r} sets scales and biases across the whole graph "
                 "after calibration, which torchao's flow cannot. Use `qfx.quantize` for it."
@@ -106,7 +106,7 @@ class Quantizer(ao.Quantizer):
             key = groups_of(x)[spec], node if training else None
             if leaders.setdefault(key, edge) != edge:
                 return ao.SharedQuantizationSpec(leaders[key])
-            weight, exact = constant_of(x) is not None, self.target.fx_exact
+            weight, exact = constant_of(x) is not None, not self.target.rules.roomy_grids
             return their_spec(spec, describe(x), weight=weight, training=training, exact=exact)
 
         for name, node in nodes.items():

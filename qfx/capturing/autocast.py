@@ -11,15 +11,13 @@ from collections.abc import Iterator, Sequence
 from typing import TypeGuard
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.node import map_arg
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
-from qfx.ir import shapes
+from qfx.ir import private, shapes
 from qfx.ir.edit import add_call, attribute, is_mutation, nodes_in, results_of, schema_of, value_of
+from qfx.ir.private import TorchDispatchMode, enable_python_dispatcher, tree_leaves
 from qfx.ir.types import Function, Runtime
 
 Dtypes = dict[str, torch.dtype]
@@ -50,18 +48,18 @@ def erase_blocks() -> list[bool]:
         return []
     graph, stack, marks = mode.tracer.graph, [Dtypes()], list[Node]()
     for node in graph.nodes:
-        if node.target is torch.amp._enter_autocast:
+        if node.target is private.enter_autocast:
             device, dtype, enabled = node.args[:3]
             others = {k: v for k, v in stack[-1].items() if k != device}
             stack.append(others | {device: dtype} if enabled else others)
-        elif node.target is torch.amp._exit_autocast:
+        elif node.target is private.exit_autocast:
             stack.pop()
-        elif node.target is not torch._C._set_grad_enabled:
+        elif node.target is not private.set_grad_enabled:
             if stack[-1]:
                 node.meta[_DTYPES] = stack[-1]
             continue
         marks.append(node)
-    found = [bool(node.args[2]) for node in marks if node.target is torch.amp._enter_autocast]
+    found = [bool(node.args[2]) for node in marks if node.target is private.enter_autocast]
     for node in reversed(marks):
         graph.erase_node(node)
     return found

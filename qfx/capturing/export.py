@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import warnings
 from collections.abc import Sequence
 
 import torch
@@ -15,7 +16,7 @@ from qfx.capturing import autocast, reference, tracing
 from qfx.capturing.dynamic_axes import Axes
 from qfx.capturing.eval_mode import evaluating
 from qfx.capturing.failure import LIBRARIES, CaptureError, explain, quiet, where
-from qfx.capturing.flat import Flat, LostWrite
+from qfx.capturing.flat import Flat, LostWrite, Untraced
 from qfx.data.calls import Parameters
 from qfx.errors import Error, Unsupported, progress, summary
 from qfx.ir import conditions, shapes
@@ -80,7 +81,9 @@ def _renumbered(condition: Condition, places: Sequence[int]) -> Condition:
 def _trace(flat: Flat, tensors: list[torch.Tensor], axes: Axes) -> ExportedProgram:
     dims = [{axis: d for (i, axis), d in axes.items() if i == at} for at in range(len(tensors))]
     try:
-        with quiet():
+        with quiet(), warnings.catch_warnings():
+            # A recurrent layer, or a weight norm, sets attributes that no later call reads.
+            warnings.filterwarnings("ignore", "The tensor attribute.* assigned during export")
             with evaluating(flat), tracing.Tracing():
                 program = torch.export.export(
                     flat, (tensors,), dynamic_shapes=(dims,), strict=False
@@ -89,9 +92,9 @@ def _trace(flat: Flat, tensors: list[torch.Tensor], axes: Axes) -> ExportedProgr
             functional = remove_local_mutation(program.graph)
             return program if functional else program.run_decompositions({})
     except LostWrite as write:
-        cause = f"{write}, and a graph can only replace the tensors that an argument already has"
+        why = f"{write}, and a graph can only replace the tensors that an argument already has"
         remedy = "Return the new value in place of storing it"
-        raise CaptureError.of(where(flat.model), cause, remedy) from None
+        raise CaptureError.of(where(flat.model), why, remedy) from None
     except Exception as error:
         try:
             with quiet(), contextlib.suppress(LostWrite):
@@ -104,7 +107,8 @@ def _trace(flat: Flat, tensors: list[torch.Tensor], axes: Axes) -> ExportedProgr
                 f"The model itself fails on batch 0 ({given}){where(flat.model, own)}: "
                 f"{summary(own)}\nCheck the data's shape and dtype, and that it has a batch axis."
             ) from own
-        raise explain(error, flat.model) from error
+        cause = error.__cause__ if isinstance(error, Untraced) else None
+        raise explain(cause or error, flat.model) from error
 
 
 def _to_module(program: ExportedProgram, names: Sequence[str]) -> Module:

@@ -2,9 +2,9 @@
 
 import contextlib
 import inspect
-import io
 import logging
 import sysconfig
+import threading
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
@@ -49,7 +49,7 @@ class CaptureError(Error):
         )
 
 
-def explain(error: Exception, model: nn.Module) -> CaptureError:
+def explain(error: BaseException, model: nn.Module) -> CaptureError:
     """Our error for one of export's."""
     quoted = summary(error)
     for phrase, (cause, remedy) in _CAUSES.items():
@@ -76,11 +76,18 @@ def where(model: nn.Module, error: BaseException | None = None) -> str:
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    """Export logs and prints its whole partial graph on failure, which would bury our message."""
-    before = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)
+    """PyTorch logs each failure of a trace, which would bury our message. Only in this thread."""
+    thread, loggers = threading.get_ident(), dict(logging.root.manager.loggerDict)
+    theirs = (x for name, x in loggers.items() if name.partition(".")[0] == "torch")
+    handlers = {handler for logger in theirs for handler in getattr(logger, "handlers", ())}
+
+    def is_others(record: logging.LogRecord) -> bool:
+        return record.thread != thread
+
     try:
-        with contextlib.redirect_stderr(io.StringIO()):
-            yield
+        for handler in handlers:
+            handler.addFilter(is_others)
+        yield
     finally:
-        logging.disable(before)
+        for handler in handlers:
+            handler.removeFilter(is_others)

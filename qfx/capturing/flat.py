@@ -30,6 +30,10 @@ class LostWrite(Exception):
     """The model changed an argument in a way that no graph can. The message says how."""
 
 
+class Untraced(Exception):
+    """Carries the model's error out of export, which would print its whole partial graph."""
+
+
 class Flat(nn.Module):
     """The model as a function from flat tensors to flat tensors."""
 
@@ -62,7 +66,12 @@ class Flat(nn.Module):
         args = [item for _, item in items[: self.count]]
         leaves: list[tuple[str, object]] = []
         with Snapshot(dict(items)) as arguments:
-            result = self.invoke(self.model, args, dict(items[self.count :]))
+            try:
+                result = self.invoke(self.model, args, dict(items[self.count :]))
+            except RuntimeError as error:
+                if torch.compiler.is_exporting():
+                    raise Untraced from error
+                raise
             tree, changes = Tree.of(result, "The model's result", leaves), arguments.changes()
         outputs, state = [output for _, output in leaves], []
         inputs = {id(x): i for i, x in enumerate(tensors)}

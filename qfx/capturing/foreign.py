@@ -7,14 +7,13 @@ import torch
 from torch import nn
 from torch.export import Dim, ExportedProgram
 from torch.fx import GraphModule, Node
-from torch.utils import _pytree
 
 from qfx.capturing.dynamic_axes import Axes
 from qfx.capturing.model import capture
 from qfx.capturing.reference import is_reference
 from qfx.data.calls import Call
 from qfx.errors import Error
-from qfx.ir import origin
+from qfx.ir import origin, private
 from qfx.ir.annotations import annotation_of, by_hand, set_annotation
 from qfx.ir.edit import operand, value_of
 from qfx.ir.module import Module
@@ -57,8 +56,8 @@ def adopt(graph: object, verb: str) -> Module:
             axes |= {(index, axis): Dim.AUTO for axis in free}
             value = torch.zeros(example_shape(node), dtype=value.dtype, device=value.device)
         items.append(value)
-    info = getattr(graph.graph._codegen, "pytree_info", None)
-    args, kwargs = _pytree.tree_unflatten(items, info.in_spec) if info else (items, {})
+    info = getattr(private.codegen_of(graph.graph), "pytree_info", None)
+    args, kwargs = private.tree_unflatten(items, info.in_spec) if info else (items, {})
     graph = _without_batch_counts(graph)
     return with_annotations(graph, capture(graph, Call(tuple(args), kwargs), axes, batch=False))
 

@@ -21,7 +21,8 @@ from qfx.errors import Error, warn
 from qfx.ir import conditions
 from qfx.ir.conditions import Condition
 from qfx.ir.edit import value_of
-from qfx.ir.module import Module, uncompiled
+from qfx.ir.module import Module
+from qfx.ir.private import uncompiled
 from qfx.ir.tree import tensors_in
 
 _Place = tuple[int, int]
@@ -70,10 +71,10 @@ def _with_dynamic_batch(flat: Flat, axes: Axes, batch: bool) -> Module:
     first = next((x.shape[0] for x in example if x.ndim), None)
     rows = {(i, 0): Dim.AUTO for i, x in enumerate(example) if batch and x.shape[:1] == (first,)}
     problem = "its code fixes the batch size"
-    # Replacing `len` slows all of Python, so that is only for models that turn out to need it.
+    # Another `len` is only for models that turn out to need it.
     for context in (contextlib.nullcontext, tracing.symbolic_len) if rows else ():
         try:
-            with context():
+            with context(flat.model):
                 graph = export(flat, rows | axes)
             if all(0 in graph.signature.inputs[i].dynamic for i, _ in rows):
                 return _with_batch_of_one(graph, flat, [i for i, _ in rows])

@@ -26,9 +26,9 @@ from qfx.ir.edit import (
 )
 from qfx.ir.module import Module
 from qfx.ir.origin import class_name, describe, modules_of
+from qfx.ir.private import Op
 from qfx.ir.signature import Signature, SignatureCodeGen
 from qfx.ir.state import State
-from qfx.ir.types import Op
 
 aten = torch.ops.aten
 _DROPOUTS = (aten.dropout, aten.native_dropout, aten.feature_dropout, aten.alpha_dropout)

@@ -1,16 +1,18 @@
 """The calls that export must see differently, for its graph to be as general as the model."""
 
-import builtins
 import contextlib
-from collections.abc import Iterator, Sequence, Sized
+import inspect
+import sys
+import types
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 
 import torch
 from torch import nn
 from torch.fx import Graph, GraphModule, Node, traceback
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree
 
 from qfx.capturing.reference import STAND_INS
+from qfx.ir import private
 from qfx.ir.edit import literal
 from qfx.ir.module import Module
 from qfx.ir.origin import modules_of
@@ -27,6 +29,7 @@ torch.library.register_fake("qfx::recurrent", lambda _, *args: empty_results(*ar
 ORIGIN = "qfx.origin"
 """Key in a node's custom meta: the modules that it was in, in a graph that is captured again."""
 
+_NOT_THE_MODELS = {"torch", "qfx", *sys.stdlib_module_names}
 _NAMES = {getattr(torch, name): name for name in RECURRENT}
 
 
@@ -37,7 +40,7 @@ class Tracing(TorchFunctionMode):
     """
 
     def __torch_function__(
-        self, func: Function, types: object, args: Runtime = (), kwargs: Runtime = None
+        self, func: Function, _: object, args: Runtime = (), kwargs: Runtime = None
     ) -> object:
         if func is nn.functional.dropout:
             # In eval mode dropout returns its input itself, and export would route the input's
@@ -53,18 +56,39 @@ class Tracing(TorchFunctionMode):
 
 
 @contextlib.contextmanager
-def symbolic_len() -> Iterator[None]:
-    """Python's `len` insists on an int, and so `x.view(len(x), -1)` would fix the batch size."""
-    plain = builtins.len
+def symbolic_len(model: nn.Module) -> Iterator[None]:
+    """Python's `len` insists on an int, and so `x.view(len(x), -1)` would fix the batch size.
 
-    def size(x: Sized, /) -> int:
-        return x.shape[0] if isinstance(x, torch.Tensor) and x.ndim else plain(x)
-
-    builtins.len = size
+    As `torch.fx.wrap` does, this shadows it in the files that hold the model's code.
+    """
+    files = [names for names in _files_of(model) if "len" not in names]
     try:
+        for names in files:
+            names["len"] = _len
         yield
     finally:
-        builtins.len = plain
+        for names in files:
+            names.pop("len", None)
+
+
+def _len(x: Sized, /) -> int:
+    return x.shape[0] if isinstance(x, torch.Tensor) and x.ndim else len(x)
+
+
+def _files_of(model: nn.Module) -> list[dict[str, object]]:
+    """The globals of its modules' functions, and of the functions and files that those name."""
+    classes = {cls for module in model.modules() for cls in type(module).__mro__}
+    own = _globals_in(vars(owner) for owner in (*classes, *model.modules()))
+    return [*own, *_globals_in(own)]
+
+
+def _globals_in(namespaces: Iterable[Mapping[str, object]]) -> list[dict[str, object]]:
+    items = [item for names in namespaces for item in list(names.values())]
+    functions = [x for x in items if type(x) is types.FunctionType]
+    found = [x.__globals__ for x in map(inspect.unwrap, functions) if hasattr(x, "__globals__")]
+    found += [vars(x) for x in items if type(x) is types.ModuleType]
+    packages = {id(names): (names, str(names.get("__name__")).partition(".")[0]) for names in found}
+    return [names for names, package in packages.values() if package not in _NOT_THE_MODELS]
 
 
 def _with_origin(node: Node, args: Sequence[object], compute: Function) -> object:
@@ -88,8 +112,8 @@ def call(model: nn.Module, args: list[object], kwargs: dict[str, object]) -> obj
             return model(*args, **kwargs)
         if not kwargs:
             return graph.process_outputs(run(model, graph.process_inputs(*args), _with_origin))
-        info = getattr(graph._codegen, "pytree_info", None)
-        inputs, spec = _pytree.tree_flatten((tuple(args), kwargs))
+        info = getattr(private.codegen_of(graph), "pytree_info", None)
+        inputs, spec = private.tree_flatten((tuple(args), kwargs))
         if info is None or spec != info.in_spec:
             return model(*args, **kwargs)
         return graph.process_outputs(run(model, inputs, _with_origin))

@@ -25,6 +25,7 @@ from qfx.errors import Error, warn
 from qfx.formats.atomic import check_writable
 from qfx.ir.module import Module
 from qfx.ir.state import State
+from qfx.ir.target import CPU_ENGINES
 from qfx.ir.types import Anything
 from qfx.report.inspection import megabytes, table
 from qfx.report.noise import Noise, paired_outputs
@@ -162,7 +163,7 @@ def inspect(options: Namespace) -> Result:
     model = source.model
     graph = model if isinstance(model, Module) else qfx.capture(model, example(source, options))
     # A graph for a GPU engine can be inspected where that engine is not.
-    on_cpu = State(graph).engine in ("openvino", "onnxruntime")
+    on_cpu = State(graph).engine in CPU_ENGINES
     lower = options.engine or on_cpu
     report = qfx.inspect(qfx.lower(graph, **_engine(options)) if lower else graph)
     return report.to_dict(), str(report)

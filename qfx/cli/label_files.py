@@ -1,6 +1,5 @@
 """Label files as people save them: text, CSV or JSON, in any common encoding and layout."""
 
-import codecs
 import collections
 import csv
 import json
@@ -9,8 +8,11 @@ import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
+import charset_normalizer
+
 from qfx.errors import Error
 
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 MAX_BYTES = 256 << 20
 
 Cell = tuple[int, str]
@@ -40,11 +42,7 @@ def _read_text(path: Path) -> str:
         data = path.read_bytes()
     except OSError as error:
         raise Error(f"Cannot read the label file {path}: {error.strerror}. Check it.") from error
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
+    text = str(charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=9).best())
     if "\0" in text:
         raise Error(f"The label file {path} is not text. Save it as CSV, in UTF-8.")
     return text

@@ -8,12 +8,12 @@ import torch
 from torch import nn
 
 from qfx.engines import Engine
-from qfx.engines.onnx.cpu import saturates
 from qfx.engines.onnx.onnxruntime import OnnxRuntime
 from qfx.errors import Error
 from qfx.formats.atomic import check_exists
 from qfx.formats.onnx_import import OnnxInput
 from qfx.ir.types import Handle
+from qfx.targets import host_saturates
 
 _NUMPY_NAMES = {"float": "float32", "double": "float64"}
 
@@ -23,7 +23,7 @@ class OnnxFileModule(nn.Module):
         super().__init__()
         check_exists(path)
         assert isinstance(engine, OnnxRuntime)
-        if saturates(OnnxRuntime):  # This entry chooses int8 kernels that do not saturate.
+        if host_saturates():  # This entry chooses int8 kernels that do not saturate.
             config = {"session.x64quantprecision": "1", **engine.config}
             engine = dataclasses.replace(engine, config=config)
         self.engine, self._session = engine, engine.load(str(path)).session

@@ -9,9 +9,9 @@ from typing import Generic, TypeAlias, TypeVar
 import sympy
 import torch
 
-from qfx.converters.spelling import check_methods
 from qfx.ir.compressed import Compressed
 from qfx.ir.grid import Grid
+from qfx.ir.spelling import nearest
 from qfx.ir.types import Handle
 
 Size: TypeAlias = int | sympy.Expr
@@ -99,13 +99,11 @@ class Builder(Generic[H, N]):
     sorts_stably = False
     label = ""
 
-    def __init_subclass__(cls, **options: object) -> None:
-        super().__init_subclass__(**options)
-        check_methods(cls, Builder)
-
     def lacks(self, what: str) -> Unsupported:
         """The exception to raise for something that this engine does not have."""
-        return Unsupported(f"{self.name} has no {what}")
+        near = what in vars(Builder) and nearest(what, {*dir(type(self))} - {*dir(Builder)})
+        hint = f" (is its method `{near}` meant to be that?)" if near else ""
+        return Unsupported(f"{self.name} has no {what}{hint}")
 
     def input(self, name: str, shape: Sequence[Size], dtype: torch.dtype) -> H:
         """Declare the network's next input."""

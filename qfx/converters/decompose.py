@@ -11,19 +11,23 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
-from torch._decomp import decomposition_table
-from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
 from torch.fx.node import map_arg
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
 
 from qfx.converters.builder import Unsupported
 from qfx.errors import summary
+from qfx.ir import private
 from qfx.ir.edit import value_of
 from qfx.ir.mutation import remove_local_mutation
+from qfx.ir.private import (
+    FakeTensor,
+    TorchDispatchMode,
+    decomposition_table,
+    enable_python_dispatcher,
+    tree_leaves,
+    tree_map,
+)
 from qfx.ir.types import Function, Handle, Runtime
 
 _TRACES = "qfx.decompositions"
@@ -32,7 +36,7 @@ _SIZES = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 def decompositions(op: Runtime) -> list[Function]:
     """The op's definition in other ops, then the one that PyTorch's compilers use."""
-    if not isinstance(op, torch._ops.OpOverload):
+    if not isinstance(op, private.OpOverload):
         return []
     found = [op.decompose if op._can_decompose() else None, decomposition_table.get(op)]
     return [one for one in (*found, getattr(op, "impl_aten", None)) if one is not None]

@@ -1,7 +1,4 @@
-"""Refusing a misspelt primitive, which would otherwise pass for one that an engine lacks."""
-
-import inspect
-from types import CodeType
+"""Refusing a misspelt op, which would otherwise pass for one that an engine lacks."""
 
 from qfx.errors import Error
 from qfx.ir.spelling import nearest, suggestion
@@ -12,25 +9,6 @@ _OPS = {
     "reduce": "sum mean min max",
     "activation": "gelu gelu_tanh silu hardswish hardsigmoid leaky_relu clip",
 }
-
-
-def check_methods(cls: type, base: type) -> None:
-    """Refuse a public method that nothing calls, and whose name is near a missing primitive's."""
-    methods = [f for owner in cls.__mro__ for f in vars(owner).values() if inspect.isfunction(f)]
-    known = set(vars(base)).union(*(_names_in(f.__code__) for f in methods))
-    primitives = [name for name, f in vars(base).items() if inspect.isfunction(f)]
-    for name, f in vars(cls).items():
-        unused = inspect.isfunction(f) and name[0] != "_" and name not in known
-        if unused and (near := nearest(name, primitives)) and near not in vars(cls):
-            raise Error(
-                f"{cls.__name__}.{name} is not a primitive. Did you mean {near!r}? "
-                "If it is a helper, start its name with an underscore."
-            )
-
-
-def _names_in(code: CodeType) -> set[str]:
-    inner = [_names_in(part) for part in code.co_consts if isinstance(part, CodeType)]
-    return set(code.co_names).union(*inner)
 
 
 def check_op(builder: object, primitive: str, op: str) -> None:

@@ -8,18 +8,18 @@ from typing import TypeVar
 import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import Argument, map_arg
-from torch.utils._pytree import tree_leaves
 
 from qfx.converters.builder import Builder, H, N, Size, Unsupported, Value
 from qfx.converters.decompose import decompositions, tensor_inputs, traced
 from qfx.converters.network import Network, is_static, simplest
 from qfx.errors import Error
-from qfx.ir import qdq
+from qfx.ir import private, qdq
 from qfx.ir.edit import arguments, constant_of, is_pure, literal, results_of, schema_of, value_of
 from qfx.ir.formats import FLOAT8
 from qfx.ir.origin import describe
+from qfx.ir.private import Op, tree_leaves
 from qfx.ir.spelling import nearest, suggestion
-from qfx.ir.types import Function, Op, Runtime
+from qfx.ir.types import Function, Runtime
 
 Converter = TypeVar("Converter", bound=Function)
 CONVERTERS: dict[object, Function] = {}
@@ -45,7 +45,7 @@ def converter(*ops: str | Op) -> Callable[[Converter], Converter]:
 def _aten(name: str) -> Op:
     base, _, overload = name.partition(".")
     if (op := getattr(torch.ops.aten, base, None)) is None:
-        names = [n[6:].partition(".")[0] for n in torch._C._dispatch_get_all_op_names()]
+        names = [n[6:].partition(".")[0] for n in private.all_op_names()]
         near = nearest(base, names)
         raise Error(f"ATen has no op {base!r}. " + (f"Did you mean {near!r}?" if near else ""))
     if (overload := overload or "default") not in op.overloads():

@@ -12,7 +12,7 @@ from torch import nn
 
 from qfx.data.snapshot import Snapshot
 from qfx.errors import Error
-from qfx.ir.module import uncompiled
+from qfx.ir.private import uncompiled
 from qfx.ir.signature import Signature
 from qfx.ir.tree import Tree, tensors_in
 from qfx.ir.types import Anything, Function

@@ -5,8 +5,8 @@ from collections.abc import Container
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
+from qfx.ir.private import tree_leaves
 from qfx.ir.types import Function, Runtime
 
 _WRITES = re.compile(r"_?[a-z0-9_]*[a-z0-9]_(\.\w+)?|__(setitem|i(?!nt|ndex|ter|nvert)[a-z]+)__")

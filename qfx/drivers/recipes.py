@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from torch.fx import GraphModule
 
@@ -30,7 +30,7 @@ _HINT = "Write, for example, `passes=lambda steps: [MyPass(), *steps]`."
 def annotation(target: Target, exclude: Exclude, overrides: Overrides | None = None) -> list[Pass]:
     patterns = patterns_of(exclude)
     annotate = passes.Annotate(target, exclude=patterns, overrides=overrides)
-    if not target.whole_graph:
+    if not target.rules.every_op:
         return [annotate]
     patterns += tuple(overrides or ())  # Each of them is None, or `Annotate` refuses it.
     rewrite = passes.RewriteForNpu(target, exclude=patterns)
@@ -106,43 +106,50 @@ class Recipe:
         needs = any("canonical" in getattr(step, "needs", ()) for step in early)
         return [passes.Canonicalize(), *edited] if needs else edited
 
-    def _usual(self, batches: Batches, exclude: Exclude) -> list[Pass]:
-        target, shards, overrides = self.target, self.distributed, resolved(self.overrides)
+    def _usual(self, batches: Batches, exclude: Exclude) -> Iterator[Pass]:
+        target, overrides = self.target, resolved(self.overrides)
         if not isinstance(target, Target):  # Its observers and its float ops are its own choice.
-            return [*preparation(target, exclude, overrides), *self._finish(batches, self.effort)]
+            yield from preparation(target, exclude, overrides)
+            yield from self._finish(batches, self.effort, calibrates=True)
+            return
         targets = [target, *filter(None, overrides.values())]
-        effort = 0 if target.fx_exact else self.effort
-        rounds, calibrates = any(map(_needs_rounding, targets)), any(x.calibrated for x in targets)
-        effort = 0 if not (rounds or calibrates) else 2 if effort and rounds else effort
-        samples = passes.SmoothQuant.samples // (1 if calibrates else 2)  # It needs no extremes.
-        smooths = effort and not target.whole_graph  # Its factors would stay in float.
-        return [
-            *rewrites(target, equalize=effort > 0 and target.weight.axis is None),
-            *annotation(target, exclude, overrides),
-            *(
-                [passes.SmoothQuant(batches, distributed=shards, samples=samples, _lazy=True)]
-                if smooths
-                else []
-            ),
-            passes.ShareObservers(),
-            passes.InsertObservers(),
-            *([passes.ClipRanges()] if effort and calibrates else []),
-            *self._finish(batches, effort, calibrates),
-        ]
+        calibrates, effort = any(x.calibrated for x in targets), self._effort(targets)
+        yield from rewrites(target, equalize=effort > 0 and target.weight.axis is None)
+        yield from annotation(target, exclude, overrides)
+        if effort and target.flow == "usual":  # On an NPU its factors would stay in float.
+            samples = passes.SmoothQuant.samples // (1 if calibrates else 2)  # No extremes needed.
+            yield passes.SmoothQuant(
+                batches, distributed=self.distributed, samples=samples, _lazy=True
+            )
+        yield passes.ShareObservers()
+        yield passes.InsertObservers()
+        if effort and calibrates:
+            yield passes.ClipRanges()
+        yield from self._finish(batches, effort, calibrates)
 
-    def _finish(self, batches: Batches, effort: int, calibrates: bool = True) -> list[Pass]:
+    def _effort(self, targets: Sequence[Target]) -> int:
+        """The effort that is worth spending.
+
+        1. The reference flow recovers nothing, as PyTorch's does not.
+        2. If the weights are most of the error, only rounding them with care helps, which is 2.
+        3. Dynamic int8 has no ranges to improve, and weights that are good as they are.
+        """
+        if not self.effort or targets[0].flow == "reference":
+            return 0
+        if any(map(_needs_rounding, targets)):
+            return 2
+        return self.effort if any(x.calibrated for x in targets) else 0
+
+    def _finish(self, batches: Batches, effort: int, calibrates: bool) -> Iterator[Pass]:
         shards, few = self.distributed, passes.CorrectBias.samples
-        early = passes.RoundWeights(batches, distributed=shards, samples=few, depth=2)
-        recovery: list[list[Pass]] = [
-            [],
-            [early, passes.CorrectBias(batches, distributed=shards)],
-            [passes.RoundWeights(batches, distributed=shards)],
-        ]
-        return [
-            *([passes.Calibrate(batches, distributed=shards)] if calibrates else []),
-            *recovery[effort],
-            *conversion(self.fold_weights),
-        ]
+        if calibrates:
+            yield passes.Calibrate(batches, distributed=shards)
+        if effort == 1:
+            yield passes.RoundWeights(batches, distributed=shards, samples=few, depth=2)
+            yield passes.CorrectBias(batches, distributed=shards)
+        elif effort == 2:
+            yield passes.RoundWeights(batches, distributed=shards)
+        yield from conversion(self.fold_weights)
 
 
 def _needs_rounding(target: Target) -> bool:

@@ -13,6 +13,7 @@ from qfx.engines.lowered import Lowered
 from qfx.engines.pt2_file import ProgramFile
 from qfx.engines.wrappers.bound import Runner
 from qfx.errors import Error
+from qfx.ir.target import CPU_ENGINES
 
 # Each class, in a module that is imported only when it is used.
 _ENGINES = {
@@ -22,7 +23,6 @@ _ENGINES = {
     "tensorrt": "tensorrt.TensorRT",
     "triton": "triton.Triton",
 }
-_ON_CPU = ("openvino", "onnxruntime")
 _SUFFIXES = {
     ".onnx": "onnx.file.OnnxFile",
     ".pt2": "pt2_file.ProgramFile",
@@ -56,10 +56,10 @@ def get_engine(
 
 def with_rivals(engine: Engine) -> Engine:
     """The same engine, whose tuning also tries the other CPU engine, if that is installed."""
-    if engine.name not in _ON_CPU or not vars(engine)["tune"] or vars(engine)["rivals"]:
+    if engine.name not in CPU_ENGINES or not vars(engine)["tune"] or vars(engine)["rivals"]:
         return engine
     shared = {name: getattr(engine, name) for name in ("threads", "verify")}
-    others = [x for x in _ON_CPU if x != engine.name and find_spec(x)]
+    others = [x for x in CPU_ENGINES if x != engine.name and find_spec(x)]
     return get_engine(engine, {"rivals": tuple(get_engine(name, shared) for name in others)})
 
 

@@ -28,12 +28,14 @@ class Traits:
         pads: Whether an encoder's frequent lengths are worth padding to programs of their own.
         inexact_integers: The types of which it rounds or cuts values past 2²⁴.
         has_safeguards: Whether they keep NaN, and refuse bad indices, themselves.
+        races_float16: Whether `compare` times them against the model in float16, on this engine.
     """
 
     takes_empty: bool = False
     pads: bool = False
     inexact_integers: tuple[torch.dtype, ...] = ()
     has_safeguards: bool = False
+    races_float16: bool = False
 
 
 class Engine:

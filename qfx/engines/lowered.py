@@ -19,7 +19,7 @@ from qfx.engines.plans import Key, Plans
 from qfx.engines.safeguards import LargeIntegers
 from qfx.engines.wrappers import remarks_of
 from qfx.errors import Error, warn
-from qfx.ir import qdq
+from qfx.ir import private, qdq
 from qfx.ir.cache import unpacked
 from qfx.ir.module import Module
 from qfx.ir.origin import describe
@@ -84,8 +84,8 @@ class Lowered(nn.Module):
 
     @torch.compiler.disable
     def forward(self, *args: object, **kwargs: object) -> Anything:
-        if torch._C._is_any_autocast_enabled():  # A program has the graph's own dtypes.
-            with torch._C._DisableAutocast():
+        if private.any_autocast():  # A program has the graph's own dtypes.
+            with private.no_autocast():
                 return self.forward(*args, **kwargs)
         if self._process != os.getpid():  # After a fork, OpenMP waits for threads that are gone.
             torch.set_num_threads(1)

@@ -57,10 +57,10 @@ class _Matrix:
         args = [x[index] if getattr(x, "shape", ())[:1] == (count,) else x for x in self.args]
         if kwargs.get("shape") is not None:
             kwargs["shape"] = [len(args[0]), value_of(self.node).shape[1]]
-        if self.node.target is qdq.DQ_PER_CHANNEL:  # PyTorch's op would make three temporaries.
-            return blocks.dequantize(*args[:4], None, *args[4:], **kwargs)
-        assert callable(self.node.target)
-        return self.node.target(*args, **kwargs)
+        op: Runtime = self.node.target
+        if op is qdq.DQ_PER_CHANNEL:  # PyTorch's op would make three temporaries.
+            op, args = blocks.dequantize, [*args[:4], None, *args[4:]]
+        return op(*args, **kwargs)
 
 
 def _linear(compute: Function, x: Tensor, weight: _Matrix, bias: Tensor | None = None) -> Tensor:

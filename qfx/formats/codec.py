@@ -14,6 +14,7 @@ from torch.fx.node import Argument
 
 from qfx.errors import Error
 from qfx.formats import limits
+from qfx.ir import private
 from qfx.ir.edit import literal, parameter_names, schema_of
 from qfx.ir.signature import Input, Signature
 from qfx.ir.spec import Spec
@@ -51,14 +52,16 @@ _STANDARD = {"tuple": tuple, "list": list, "dict": dict, "OrderedDict": collecti
 
 def op_name(op: object, in_place: bool = False) -> str | None:
     """The name that a file has for an op, or None if a file may not hold it."""
-    if not isinstance(op, torch._ops.OpOverload):
+    if not isinstance(op, private.OpOverload):
         return next((name for name, known in _FUNCTIONS.items() if known is op), None)
     if op.namespace not in ("aten", "quantized_decomposed", "qfx", "torchvision"):
         return None
     # The dispatcher has kernels on tensors. The rest of `aten` is TorchScript's Python runtime.
-    if not torch._C._dispatch_has_kernel(op.name()) or _FORBIDDEN.match(op._opname):
+    if not private.has_kernel(op.name()) or _FORBIDDEN.match(
+        private.schema(op).name.partition("::")[2]
+    ):
         return None
-    allowed = in_place or op is torch.ops.aten.copy_.default or not op._schema.is_mutable
+    allowed = in_place or op is torch.ops.aten.copy_.default or not private.schema(op).is_mutable
     return str(op) if allowed else None
 
 
@@ -69,7 +72,7 @@ def op_named(name: str, in_place: bool = False) -> Function:
         if namespace == "torchvision":
             __import__("torchvision")
         # Ask the dispatcher first, so that the name never selects a Python attribute.
-        schemas = torch._C._jit_get_schemas_for_operator(f"{namespace}::{base}")
+        schemas = private.schemas_named(f"{namespace}::{base}")
         if any((schema.overload_name or "default") == overload for schema in schemas):
             op = getattr(getattr(getattr(torch.ops, namespace), base), overload)
     if op is None or op_name(op, in_place) != name:

@@ -7,11 +7,12 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import torch
 from torch.fx import Node
-from torch.utils._pytree import tree_leaves
 
 from qfx.errors import Error
+from qfx.ir import private
 from qfx.ir.edit import parameter_names, schema_of, value_of
 from qfx.ir.module import Module
+from qfx.ir.private import tree_leaves
 from qfx.ir.shapes import example_size
 from qfx.ir.types import Function, Runtime
 
@@ -114,7 +115,7 @@ def _guarded(op: Runtime, names: list[str], counted: list[int]) -> Function:
     def run(*args: object, **kwargs: object) -> object:
         if not names:
             return _arithmetic(op, args)
-        count = _count(op._schema.name, dict(zip(names, args, strict=False)) | kwargs)
+        count = _count(private.schema(op).name, dict(zip(names, args, strict=False)) | kwargs)
         check(count, MAX_ITEMS, "results of one op")
         counted[0] += max(count, 0)
         check_nodes(counted[0])

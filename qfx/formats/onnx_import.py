@@ -12,10 +12,8 @@ from pathlib import Path
 import onnx
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 from qfx.errors import Error, summary
 from qfx.formats import limits
@@ -24,7 +22,9 @@ from qfx.formats.onnx_file import opset_of, read_attributes, read_model, read_te
 from qfx.formats.onnx_ops.node import Op, lacks, number_positions
 from qfx.formats.onnx_ops.operands import dtype_of
 from qfx.formats.onnx_ops.sizes import MAX_SIZES, Sizes, decided
+from qfx.ir import private
 from qfx.ir.edit import store
+from qfx.ir.private import FakeTensorMode, tree_leaves
 from qfx.ir.types import Function, Runtime
 
 MAX_COMPUTED = 1 << 28
@@ -154,10 +154,10 @@ class OnnxModel(nn.Module):
         owner: nn.Module = self
         parts = [re.sub(r"[^\w/:-]", "_", part) or "_" for part in name.split(".")]
         for i, part in enumerate(parts):
-            last = i == len(parts) - 1
-            while hasattr(owner, part) and (last or part not in owner._modules):
+            last, children = i == len(parts) - 1, private.members_of(owner)[2]
+            while hasattr(owner, part) and (last or part not in children):
                 part = parts[i] = f"{part}_"
-            if part not in owner._modules:
+            if part not in children:
                 owner.add_module(part, op if last else nn.Module())
             owner = owner.get_submodule(part)
         return ".".join(parts)

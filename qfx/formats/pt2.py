@@ -18,7 +18,6 @@ from pathlib import Path
 
 import torch
 from torch import nn
-from torch._export.serde import serialize
 from torch.fx import Graph, Node
 from torch.fx.node import Argument
 
@@ -27,16 +26,16 @@ from qfx.errors import Error, summary
 from qfx.formats import codec, limits
 from qfx.formats.atomic import check_exists
 from qfx.formats.codec import Json
-from qfx.ir import conditions
+from qfx.ir import conditions, private
 from qfx.ir.edit import store
 from qfx.ir.module import Module
 from qfx.ir.signature import Input, Signature, SignatureCodeGen
 from qfx.ir.tree import Tree
 
 _ENUMS = {
-    "as_scalar_type": serialize._SERIALIZE_TO_TORCH_DTYPE,
-    "as_layout": serialize._SERIALIZE_TO_TORCH_LAYOUT,
-    "as_memory_format": serialize._SERIALIZE_TO_TORCH_MEMORY_FORMAT,
+    "as_scalar_type": private.pt2_enums("DTYPE"),
+    "as_layout": private.pt2_enums("LAYOUT"),
+    "as_memory_format": private.pt2_enums("MEMORY_FORMAT"),
 }
 _CONTAINERS = {
     f"{c.__module__}.{c.__name__}": c for c in (tuple, list, dict, collections.OrderedDict)

@@ -20,7 +20,7 @@ from qfx.formats import checksum, codec, limits
 from qfx.formats.atomic import PathLike, check_exists, replacing
 from qfx.formats.limits import MAX_FILE_BYTES, MAX_HEADER_BYTES, PastLimit
 from qfx.formats.mapped import MappedFile
-from qfx.ir import qdq
+from qfx.ir import private, qdq
 from qfx.ir.annotations import reason_of, set_reason
 from qfx.ir.edit import attribute, operand, store
 from qfx.ir.module import Module, device_of
@@ -221,5 +221,5 @@ def _keep_scales_in_float32(module: Module) -> None:
     """`.half()` converts a graph's parameters, so scales are buffers."""
     for node in filter(qdq.is_qdq, module.graph.nodes):
         for name in (str(x.target) for x in node.all_input_nodes if x is not operand(node)):
-            if (scale := module._parameters.pop(name, None)) is not None:
+            if (scale := private.members_of(module)[0].pop(name, None)) is not None:
                 module.register_buffer(name, scale.detach())

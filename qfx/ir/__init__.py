@@ -1,8 +1,5 @@
-import importlib.util
-from types import ModuleType
+"""The vocabulary. The files here make, edit and run a graph.
 
-
-def __getattr__(name: str) -> ModuleType:
-    if name.isidentifier() and name[0] != "_" and importlib.util.find_spec(f"qfx.ir.{name}"):
-        return importlib.import_module(f"qfx.ir.{name}")
-    raise AttributeError(f"module 'qfx.ir' has no attribute {name!r}")
+`numbers/` has what quantization is made of, `calls/` how a graph takes a model's arguments, and
+`analysis/` what can be told from a graph.
+"""

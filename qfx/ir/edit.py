@@ -10,6 +10,7 @@ from torch import nn
 from torch.fx import GraphModule, Node
 from torch.fx.node import Argument, map_arg
 
+from qfx.ir import private
 from qfx.ir.types import Function, Handle, Runtime
 
 
@@ -76,7 +77,7 @@ def op_of(node: Node) -> object:
 
 
 def schema_of(node: Node) -> Handle:
-    return getattr(node.target, "_schema", None)
+    return private.schema(node.target)
 
 
 def parameter_names(node: Node) -> list[str]:
@@ -103,7 +104,7 @@ def is_pointwise(node: Node) -> bool:
 
 def is_pure(node: Node) -> bool:
     """Whether a call's result depends on its arguments alone, and it does nothing else."""
-    if node.op != "call_function" or isinstance(node.target, torch._ops.HigherOrderOperator):
+    if node.op != "call_function" or isinstance(node.target, private.HigherOrderOperator):
         return False
     if schema_of(node) is None:
         return True
@@ -146,9 +147,9 @@ def store(
     *parents, leaf = (re.sub(r"\W", "_", part, flags=re.ASCII) or "_" for part in name.split("."))
     path = []
     for part in parents:
-        while keyword.iskeyword(part) or (_taken(root, part) and part not in root._modules):
+        while keyword.iskeyword(part) or (_taken(root, part) and not _is_child(root, part)):
             part += "_"
-        if part not in root._modules:
+        if not _is_child(root, part):
             root.add_module(part, nn.Module())
         root = root.get_submodule(part)
         path.append(part)
@@ -163,6 +164,10 @@ def store(
     else:
         root.register_buffer(free, value)
     return ".".join([*path, free])
+
+
+def _is_child(module: nn.Module, name: str) -> bool:
+    return name in private.members_of(module)[2]
 
 
 def _taken(module: nn.Module, name: str) -> bool:
@@ -225,11 +230,11 @@ def prune(graph: GraphModule) -> None:
 
 
 def _drop_unused(module: nn.Module, prefix: str, used: set[object]) -> None:
-    for name in [*module._parameters, *module._buffers, *module._modules]:
+    for name in [name for members in private.members_of(module) for name in members]:
         if prefix + name in used:
             continue
-        child = module._modules.get(name)
+        child = private.members_of(module)[2].get(name)
         if child is not None:
             _drop_unused(child, f"{prefix}{name}.", used)
-        if child is None or not (child._parameters or child._buffers or child._modules):
+        if child is None or not any(private.members_of(child)):
             delattr(module, name)

@@ -11,8 +11,9 @@ from qfx.ir import qdq
 from qfx.ir.blocks import spread
 from qfx.ir.edit import constant_of, value_of
 from qfx.ir.formats import Format, format_of
+from qfx.ir.private import Op
 from qfx.ir.spec import Spec
-from qfx.ir.types import Op, Runtime
+from qfx.ir.types import Runtime
 
 _AT_ONCE = 2**20
 

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import itertools
 from collections.abc import Callable, Mapping
 from typing import NoReturn
 
@@ -10,33 +11,37 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.graph import PythonCode
 from torch.fx.node import map_aggregate
-from torch.utils._pytree import tree_leaves
 
 from qfx.errors import Error
-from qfx.ir import nan, qdq, shapes
+from qfx.ir import nan, private, qdq, shapes
 from qfx.ir.conditions import Condition
 from qfx.ir.edit import attribute, is_float, nodes_in, value_of
+from qfx.ir.interface import Interface
+from qfx.ir.private import tree_leaves
 from qfx.ir.run import Interpreted
 from qfx.ir.signature import Input, Signature, SignatureCodeGen
 from qfx.ir.state import State
 from qfx.ir.types import Anything, Runtime
 
 _QPARAMS = "activation_qparams"
+_code_numbers = itertools.count()
 
 
 class Module(GraphModule):
     """A graph of functional ATen ops behind the signature of the model that it came from."""
 
+    _code_number = "none"
+
     @property
     def signature(self) -> Signature:
-        codegen = self.graph._codegen
+        codegen = private.codegen_of(self.graph)
         assert isinstance(codegen, SignatureCodeGen)
         return codegen.signature
 
     def recompile(self) -> PythonCode:
         """Also give `forward` the model's parameters, to which export matches `dynamic_shapes`."""
-        code = super().recompile()
-        if isinstance(self.graph._codegen, SignatureCodeGen):
+        code, self._code_number = super().recompile(), f"{next(_code_numbers)}"
+        if isinstance(private.codegen_of(self.graph), SignatureCodeGen):
             vars(type(self).forward)["__signature__"] = self.signature.of_forward()
             if self.signature.interface:  # Each GraphModule has a class of its own.
                 type(self).__name__ = self.signature.interface.name
@@ -50,22 +55,20 @@ class Module(GraphModule):
         try:
             return super().__getattr__(name)
         except AttributeError:
-            codegen = getattr(vars(self).get("_graph"), "_codegen", None)
-            if isinstance(codegen, SignatureCodeGen) and codegen.signature.interface:
-                return codegen.signature.interface.attribute(self, name)
+            if interface := _interface_of(self):
+                return interface.attribute(self, name)
             raise
 
     def __setattr__(self, name: str, value: Anything) -> None:
-        codegen = getattr(vars(self).get("_graph"), "_codegen", None)
-        interface = codegen.signature.interface if isinstance(codegen, SignatureCodeGen) else None
-        if not (interface and interface.assign(name, value)):
+        if not ((interface := _interface_of(self)) and interface.assign(name, value)):
             super().__setattr__(name, value)
 
     def __call__(self, *args: object, **kwargs: object) -> Anything:
-        if torch._C._is_any_autocast_enabled() and self.signature.own_dtypes:
-            with torch._C._DisableAutocast():
+        if private.any_autocast() and self.signature.own_dtypes:
+            with private.no_autocast():
                 return self(*args, **kwargs)
-        if not torch.compiler.is_compiling():
+        # Dynamo does not notice a new `forward` that it has inlined, but it does a new number.
+        if self._code_number and not torch.compiler.is_compiling():
             self.check_file()
             has_nan = any(map(_has_nan, tree_leaves((args, kwargs))))
             if has_nan and nan.keep_nan(keeping := self.sharing_weights()):
@@ -153,9 +156,6 @@ class Module(GraphModule):
             literals = state_dict.pop(prefix + _QPARAMS).tolist() if nodes else []
             for node, (scale, zero_point) in zip(nodes, literals, strict=True):
                 node.args = (node.args[0], scale, int(zero_point), *node.args[3:])
-            # Dynamo does not notice a new `forward` that it has inlined, but it does a new class.
-            cls = type(self)
-            self.__class__ = type(cls.__name__, cls.__bases__, {"__qualname__": cls.__qualname__})
             self.recompile()
         for x in (x for x in (*self.parameters(), *self.buffers()) if _kind(x) != "float"):
             x.data = x.data.clone()  # A lowered module may share it.
@@ -171,6 +171,11 @@ class _Draft(Interpreted, Module):
         return self.signature.unflatten(outputs, args, kwargs)
 
 
+def _interface_of(module: Module) -> Interface | None:
+    codegen = (graph := private.graph_in(module)) and private.codegen_of(graph)
+    return codegen.signature.interface if isinstance(codegen, SignatureCodeGen) else None
+
+
 def _has_nan(x: object) -> bool:
     return type(x) is Tensor and x.is_cpu and x.is_floating_point() and nan.is_in(x)
 
@@ -181,11 +186,6 @@ def _kind(tensor: torch.Tensor) -> object:
 
 def _is_size(condition: Condition) -> bool:
     return not isinstance(condition, int | float) and condition[0] == "size"
-
-
-def uncompiled(model: torch.nn.Module) -> torch.nn.Module:
-    """The module that `torch.compile` wrapped, or else the module itself."""
-    return getattr(model, "_orig_mod", model)
 
 
 def device_of(module: torch.nn.Module) -> torch.device:

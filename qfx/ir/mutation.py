@@ -5,8 +5,9 @@ import operator
 import torch
 from torch.fx import Graph, Node
 
+from qfx.ir import private
 from qfx.ir.edit import arguments, is_mutation, nodes_in, schema_of, value_of
-from qfx.ir.types import Op
+from qfx.ir.private import Op
 
 aten = torch.ops.aten
 
@@ -72,7 +73,7 @@ def _functional(node: Node) -> Op | None:
     name = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
     packet = getattr(getattr(torch.ops, namespace), name, None)
     op = getattr(packet, schema_of(node).overload_name or "default", None)
-    if op is None or op._schema.is_mutable or torch.Tag.inplace_view in node.target.tags:  # type: ignore[union-attr]
+    if op is None or private.schema(op).is_mutable or torch.Tag.inplace_view in node.target.tags:  # type: ignore[union-attr]
         return None
     # An in-place op keeps its first operand's dtype, where the functional one would promote.
     dtype = value_of(node).dtype

@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping
 from torch import nn
 
 from qfx.errors import Error, summary
-from qfx.ir.module import uncompiled
+from qfx.ir import private
+from qfx.ir.private import uncompiled
 from qfx.ir.types import Anything
 
 
@@ -35,8 +36,7 @@ class Partial(nn.Module):
         for path, part in parts.items():
             module = model.get_submodule(path)
             module.__dict__["forward"] = part
-            module._forward_pre_hooks.clear()  # The graph was captured with the hooks in it.
-            module._forward_hooks.clear()
+            private.clear_hooks(module)  # The graph was captured with the hooks in it.
         self.training = False
 
     @property

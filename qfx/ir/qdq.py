@@ -1,9 +1,9 @@
 """The quantize (Q) and dequantize (DQ) ops: PyTorch's decomposed ones, and those of `blocks`."""
 
 import torch
-import torch.ao.quantization.fx._decomposed  # The only import that registers the ops.
 from torch.fx import Node
 
+from qfx.ir import private  # noqa: F401  It registers the ops.
 from qfx.ir.blocks import KERNELS
 from qfx.ir.edit import arguments
 from qfx.ir.formats import Format, format_of

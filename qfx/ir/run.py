@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from torch.fx import GraphModule, Interpreter, Node
 
+from qfx.ir import private
 from qfx.ir.types import Function, Runtime
 
 Step = Callable[[Node, Sequence[Runtime], Function], Runtime]
@@ -43,5 +44,5 @@ class _Stepper(Interpreter):
         if node.op == "placeholder":
             return self.step(node, [super().run_node(node)], lambda x: x)
         args, kwargs = self.fetch_args_kwargs_from_env(node)
-        with self._set_current_node(node):
+        with private.running_node(self, node):
             return self.step(node, args, lambda *a: getattr(self, node.op)(node.target, a, kwargs))

@@ -4,16 +4,15 @@ import contextlib
 from collections.abc import Collection, Hashable, Sequence
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx import GraphModule, Node
 from torch.fx.experimental import symbolic_shapes
 from torch.fx.node import map_arg
 
 from qfx.errors import Error, summary
-from qfx.ir import origin, qdq
+from qfx.ir import origin, private, qdq
 from qfx.ir.edit import attribute, is_pure, owner_of, schema_of, value_of
 from qfx.ir.origin import describe
+from qfx.ir.private import FakeTensor, FakeTensorMode, enable_python_dispatcher
 from qfx.ir.recurrent import RECURRENT, empty_results
 from qfx.ir.roles import role_of
 from qfx.ir.signature import Input
@@ -63,7 +62,7 @@ def examples(inputs: Sequence[Input], device: torch.device, equal: Equal = ()) -
         example = torch.empty(shape, dtype=x.dtype, device=device)
         fakes.append(mode.from_tensor(example, symbolic_context=context))
     for (a, i), (b, j) in equal:
-        torch._check(fakes[a].shape[i] == fakes[b].shape[j])
+        private.assume(fakes[a].shape[i] == fakes[b].shape[j])
     return fakes
 
 

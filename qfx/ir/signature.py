@@ -1,5 +1,6 @@
 """How a graph of flat tensors takes the model's own arguments and returns its own structure."""
 
+import contextvars
 import copy
 import dataclasses
 import functools
@@ -17,6 +18,8 @@ from qfx.ir.conditions import Condition
 from qfx.ir.interface import Interface
 from qfx.ir.tree import Tree
 from qfx.ir.types import Anything, Runtime
+
+_bound = contextvars.ContextVar[tuple[int, tuple[str, ...]]]("bound", default=(0, ()))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -202,7 +205,7 @@ class Signature:
                 kind(name, kinds.get(name, kind.KEYWORD_ONLY), default=self.defaults.get(name))
                 for name in names
             ]
-            return inspect.Signature([kind("self", kind.POSITIONAL_ONLY), *own])
+            return _Parameters([kind("self", kind.POSITIONAL_ONLY), *own])
         except (ValueError, TypeError, IndexError):
             return None
 
@@ -232,8 +235,10 @@ class SignatureCodeGen(CodeGen):
         return f"return qfx_signature.unflatten({outputs}, qfx_args, qfx_kwargs)"
 
     def process_inputs(self, *args: object) -> list[torch.Tensor]:
-        kwargs = _keywords_of_export(self)
-        return self.signature.flatten(args[: len(args) - len(kwargs)], kwargs)
+        count, names = _bound.get()
+        if not torch.compiler.is_exporting() or count + len(names) != len(args):
+            return self.signature.flatten(args, {})
+        return self.signature.flatten(args[:count], dict(zip(names, args[count:], strict=True)))
 
     def process_outputs(self, outputs: Sequence[object]) -> object:
         if torch.compiler.is_exporting() and (mode := get_proxy_mode()):
@@ -253,15 +258,13 @@ def _is_ours(value: object) -> bool:
     return type(value).__module__.startswith("qfx.")
 
 
-def _keywords_of_export(codegen: CodeGen) -> dict[str, object]:
-    """The keywords that `torch.export` was given for this graph, if it is the caller.
+class _Parameters(inspect.Signature):
+    """Notes the keywords of each call that is bound to it, as `torch.export` does first.
 
-    It runs a GraphModule on an interpreter, and passes on only their values, after the positional
-    arguments. Matching those by position would swap two that were given in another order.
+    Export then runs a GraphModule on an interpreter, and passes on only their values, after the
+    positional arguments. Matching those by position would swap two that came in another order.
     """
-    frame = inspect.currentframe() if torch.compiler.is_exporting() else None
-    while frame := frame and frame.f_back:
-        if frame.f_globals.get("__name__") == "torch.export._trace":
-            graph = getattr(frame.f_locals.get("mod"), "graph", None)
-            return frame.f_locals["kwargs"] if getattr(graph, "_codegen", None) is codegen else {}
-    return {}
+
+    def bind(self, /, *args: object, **kwargs: object) -> inspect.BoundArguments:
+        _bound.set((len(args), tuple(kwargs)))
+        return super().bind(*args, **kwargs)

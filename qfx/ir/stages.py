@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 
 import torch
 from torch.fx import Graph, Node
-from torch.utils._pytree import tree_map
 
 from qfx.errors import Error
 from qfx.ir import qdq
 from qfx.ir.edit import nodes_in, reachable, value_of
 from qfx.ir.module import Module
 from qfx.ir.origin import describe
+from qfx.ir.private import tree_map
 from qfx.ir.shapes import example_shape
 from qfx.ir.signature import Input, Signature, SignatureCodeGen
 from qfx.ir.tree import Tree

@@ -5,25 +5,25 @@ from typing import Generic, TypeVar, cast
 
 from torch.fx import GraphModule
 
-from qfx.ir.target import Target
+from qfx.ir.target import Rules, Target
 
 T = TypeVar("T")
 
 
 class _Field(Generic[T]):
-    """Kept in the graph's `meta`, which torch.fx copies with it."""
+    """Kept in the graph's `meta`, which torch.fx copies with it, at times shallowly."""
 
     def __init__(self, default: T) -> None:
         self.default = default
 
     def __set_name__(self, owner: type, name: str) -> None:
-        self.key = f"qfx.{name}"
+        self.name = name
 
     def __get__(self, state: "State", owner: type) -> T:
-        return state.meta.get(self.key, self.default)
+        return state.meta.get("qfx", {}).get(self.name, self.default)
 
     def __set__(self, state: "State", value: T) -> None:
-        state.meta[self.key] = value
+        state.meta["qfx"] = {**state.meta.get("qfx", {}), self.name: value}
 
 
 class State:
@@ -56,6 +56,10 @@ class State:
     @input_ranges.setter
     def input_ranges(self, ranges: Mapping[str, tuple[float, float]]) -> None:
         self.notes = {**self.notes, "input_ranges": dict(ranges)}
+
+    @property
+    def rules(self) -> Rules:
+        return self.target.rules if self.target else Rules()
 
     @property
     def engine(self) -> str:

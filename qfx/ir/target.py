@@ -2,12 +2,15 @@
 
 import dataclasses
 from collections.abc import Iterable, Set
+from typing import Literal
 
 import torch
 
 from qfx.errors import Error
 from qfx.ir.roles import ROLES
 from qfx.ir.spec import Spec
+
+CPU_ENGINES = ("openvino", "onnxruntime")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -89,6 +92,40 @@ class Arithmetic:
     fixed_point: bool = False
 
 
+@dataclasses.dataclass(frozen=True)
+class Rules:
+    """The choices inside passes that follow from `fx_exact` and `whole_graph`.
+
+    Attributes:
+        spares_masks: Ops that work with an attention mask stay in float.
+        spares_unreached: So do those that calibration never reached.
+        batch_norm_1d: A batch norm with fewer than four axes can be quantized.
+        matmul_weights: A matmul's constant operand counts as a weight.
+        computed_channels: A computed weight has a scale for each channel.
+        shares_with_numbers: A sum or product with a number has its operand's grid.
+        shares_transitively: Tensors that share an observer with a third share it with each other.
+        roomy_grids: A range may be widened for what calibration did not see.
+        channels_last: A prepared CNN's weights may change their layout.
+        mixes: `overrides` may give some layers the specs of another target.
+        every_op: Each op needs quantized operands, and not only the layers.
+    """
+
+    spares_masks: bool = True
+    spares_unreached: bool = True
+    batch_norm_1d: bool = True
+    matmul_weights: bool = True
+    computed_channels: bool = False
+    shares_with_numbers: bool = False
+    shares_transitively: bool = True
+    roomy_grids: bool = True
+    channels_last: bool = True
+    mixes: bool = True
+    every_op: bool = False
+
+
+_FX = Rules(**{x.name: not x.default for x in dataclasses.fields(Rules) if x.name != "every_op"})
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Target(Arithmetic, Fusions, Placement, Specs):
     """The fields of all four groups, under a name. `dataclasses.replace` makes a variation.
@@ -105,6 +142,20 @@ class Target(Arithmetic, Fusions, Placement, Specs):
     def calibrated(self) -> bool:
         """Whether its activations get their ranges from calibration data."""
         return self.activation is not None and not self.activation.dynamic
+
+    @property
+    def flow(self) -> Literal["usual", "reference", "npu"]:
+        """Which list of passes it gets."""
+        return "reference" if self.fx_exact else "npu" if self.whole_graph else "usual"
+
+    @property
+    def rules(self) -> Rules:
+        rules = _FX if self.fx_exact else Rules()
+        return dataclasses.replace(rules, mixes=False, every_op=True) if self.whole_graph else rules
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.engine in CPU_ENGINES and not self.whole_graph
 
     def __post_init__(self) -> None:
         known = set(ROLES.values())

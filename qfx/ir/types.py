@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from torch._ops import OpOverload
-
 Runtime: TypeAlias = Any  # type: ignore[explicit-any]
 """What an ATen op takes or returns: a tensor, a number, a node or a list, as its schema says."""
 
@@ -13,9 +11,6 @@ Handle: TypeAlias = Any  # type: ignore[explicit-any]
 
 Anything: TypeAlias = Any  # type: ignore[explicit-any]
 """A value of the user's that qfx only passes on or takes apart: a batch, or a model's result."""
-
-Op: TypeAlias = OpOverload[..., Runtime]  # type: ignore[explicit-any]
-"""An ATen op with its overload, such as `aten.add.Tensor`."""
 
 Function: TypeAlias = Callable[..., Runtime]  # type: ignore[explicit-any]
 """An op, a converter or a rewrite: its arguments are those of some op's schema."""

@@ -13,12 +13,13 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
+from qfx.ir import private
 from qfx.ir.edit import arguments, attribute, is_pointwise, nodes_in, op_of, owner_of, value_of
+from qfx.ir.private import Op, TorchDispatchMode
 from qfx.ir.recurrent import RECURRENT
-from qfx.ir.types import Function, Op, Runtime
+from qfx.ir.types import Function, Runtime
 
 aten = torch.ops.aten
 _KNOWN = ("aten", "prims", "quantized_decomposed", "torchao", "qfx", "qfx_fused")
@@ -112,9 +113,9 @@ def bodies_of(node: Node) -> list[GraphModule]:
 def count(node: Node, shape: Shape, inner: Callable[[Node, Shape], int]) -> int:
     """For an op without a role. `inner` counts each node in the bodies of a higher-order op."""
     op = node.target
-    if isinstance(op, torch._ops.HigherOrderOperator):
+    if isinstance(op, private.HigherOrderOperator):
         return _higher_order(node, shape, inner)
-    if not isinstance(op, torch._ops.OpOverload) or op.is_view or is_pointwise(node):
+    if not isinstance(op, private.OpOverload) or op.is_view or is_pointwise(node):
         return 0
     if op_of(node) in [overload.overloadpacket for overload in RECURRENT.values()]:
         weights = [shape(weight) for weight in arguments(node)["params"]]
@@ -135,7 +136,7 @@ def count(node: Node, shape: Shape, inner: Callable[[Node, Shape], int]) -> int:
 def is_unknown(node: Node) -> bool:
     """Whether it is a custom op, which says nothing of its work."""
     op = node.target
-    if not isinstance(op, torch._ops.OpOverload) or op.namespace in _KNOWN:
+    if not isinstance(op, private.OpOverload) or op.namespace in _KNOWN:
         return False
     return not (_has_formula(op) or op._can_decompose() or "multiply_adds" in node.meta)
 

@@ -10,6 +10,7 @@ from torch.fx import GraphModule, Node
 
 from qfx.data.batches import Batches, Data, Inputs, blaming
 from qfx.errors import Error
+from qfx.ir import private
 from qfx.ir.edit import arguments, attribute, is_mutation, nodes_in, operand, value_of
 from qfx.ir.module import Module
 from qfx.ir.roles import WEIGHTED, role_of
@@ -131,4 +132,4 @@ def _is_onednn(x: Tensor, weight: Tensor, *options: Runtime) -> bool:
     """Whether PyTorch would itself run oneDNN's channels-last kernel."""
     last = weight.stride(1) == 1 < weight.stride(0) and weight.stride(3) == weight.shape[1]
     plain = last and x.is_cpu and x.ndim == 4 and x.dtype == torch.float32
-    return plain and torch._C._select_conv_backend(x, weight, *options).name == "Mkldnn"
+    return plain and private.conv_backend(x, weight, *options).name == "Mkldnn"

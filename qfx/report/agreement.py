@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from qfx.data.calls import Call
 from qfx.errors import Error
-from qfx.ir.module import uncompiled
+from qfx.ir.private import uncompiled
 from qfx.ir.tree import Tree, tensors_in
 from qfx.ir.types import Function, Runtime
 from qfx.report.noise import DIFFERENT_SHAPES, Noise

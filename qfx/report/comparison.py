@@ -229,7 +229,7 @@ def _sizes_vary(graph: nn.Module) -> bool:
 def _engine_float(model: nn.Module, engine: Engine, call: Call) -> tuple[str, Callable[[], object]]:
     """The float model on the same engine, which is the fair baseline, and what it is called."""
     graph = apply(sequences.for_engines(), capture(model, call, batch=False), in_place=True)
-    if engine.name != "triton":
+    if not engine.traits.races_float16:
         return "float", functools.partial(call, Lowered(graph, engine))
     narrow = {torch.float32: torch.float16}
     dtype = next((x.dtype for x in graph.parameters()), torch.float32)

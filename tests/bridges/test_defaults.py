@@ -9,6 +9,7 @@ import transformers as hf
 
 import qfx
 from qfx.engines import padding
+from qfx.ir.interface import Padding
 from tests.bridges.language_models import batch_of, graph_of, model_of, tokens
 from tests.bridges.test_transformers import assert_close, generated, lowered, reloaded
 from tests.models import sqnr
@@ -59,7 +60,7 @@ def test_packed_sequences_are_kept_apart_or_refused():
 @pytest.mark.parametrize("name, harmless", [("bert", True), ("mobilebert", False)])
 def test_padding_is_used_only_if_no_op_but_attention_can_see_it(name, harmless):
     graph = qfx.quantize(model_of(name), batch_of(name), target="cpu-avx2", effort=0)
-    claimed = [qfx.ir.interface.Padding("input_ids", 1)]
+    claimed = [Padding("input_ids", 1)]
     assert padding.proved(graph, claimed) == claimed * harmless
 
 

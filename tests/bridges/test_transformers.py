@@ -11,7 +11,6 @@ import torch
 import transformers as hf
 
 import qfx
-from qfx.engines.onnx.cpu import saturates
 from qfx.engines.onnx.openvino import OpenVINO
 from qfx.engines.onnx.openvino.engine import Program
 from qfx.engines.plans import Plans
@@ -95,7 +94,6 @@ def test_tokens_are_chosen_on_one_thread_and_the_model_and_the_caller_keep_their
 def test_one_program_serves_every_length_and_fuses_attention_with_its_cache(name, monkeypatch):
     made, load = [], Program.__init__
     monkeypatch.setattr(Program, "__init__", lambda *args: made.append(args[1]) or load(*args))
-    saturates(OpenVINO), made.clear()
     generated(fast := lowered(name), tokens())
     monkeypatch.setattr("qfx.engines.onnx.openvino.state.Request.read", None)
     generated(fast, tokens(3, 20), num_beams=2)

@@ -1,8 +1,6 @@
 """The public protocol, as its page in the manual presents it."""
 
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -33,9 +31,10 @@ def test_the_pages_converter_gives_an_engine_the_op(monkeypatch):
 
 
 @pytest.mark.parametrize("name, meant", [("mat_mul", "matmul"), ("quantise", "quantize")])
-def test_a_builders_misspelt_primitive_is_refused(name, meant):
-    with pytest.raises(qfx.Error, match=f"Did you mean '{meant}'"):
-        type("Mine", (Builder,), {name: lambda self, *args: None})
+def test_a_builders_misspelt_primitive_is_named_where_it_is_missed(name, meant):
+    mine = type("Mine", (Builder,), {name: lambda self, *args: None})()
+    with pytest.raises(qfx.converters.Unsupported, match=f"no {meant} .*`{name}`"):
+        getattr(mine, meant)(None, None)
 
 
 def test_a_builders_helper_may_have_any_name():
@@ -71,9 +70,3 @@ def test_a_converters_misspelt_primitive_is_refused(monkeypatch, convert, meant)
 def test_a_converter_for_a_misspelt_op_is_refused(name, meant):
     with pytest.raises(qfx.Error, match=f"Did you mean '{meant}'"):
         qfx.converters.converter(name)(print)
-
-
-def test_subpackages_need_no_import_of_their_own():
-    names = "qfx.report.Layer, qfx.engines.Engine, qfx.ir.roles.ROLES, qfx.testing.cases"
-    code = f"import qfx; {names}"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

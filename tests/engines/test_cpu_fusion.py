@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from torch import nn
 
 import qfx
-from qfx.engines.onnx.cpu import saturates
 from qfx.engines.onnx.openvino import OpenVINO
 from qfx.engines.wrappers.bound import runner_of
 from qfx.ir import qdq
 from qfx.ir.layers import has_quantized_scores
+from qfx.targets import host_saturates
 from qfx.testing import assert_engine_agrees
 from tests.models import Function, sqnr
 from tests.testing.engines import DynamicOpenVINO
@@ -81,7 +81,7 @@ def test_attention_is_one_int8_kernel_just_where_the_cpu_has_vnni(name):
     graph = qfx.quantize(attention(ATTENTION[name]), x := tokens(), target=SCORES, effort=0)
     (fast := qfx.lower(graph, strict=True, threads=1))(x)
     [(types, _)] = [kernel for kernel in kernels(fast) if "Softmax" in kernel[1]]
-    assert (types[:2] == ["i8", "i8"]) != saturates(OpenVINO)
+    assert (types[:2] == ["i8", "i8"]) != host_saturates()
 
 
 @pytest.mark.parametrize("name", ATTENTION)

@@ -298,7 +298,7 @@ def test_a_process_without_vnni_or_telemetry_settings(engine):
         "import os; from tests.engines.test_lowered import check_saturation as check;"
         f"check({engine!r}, 'cpu-vnni'); check({engine!r}, 'cpu-avx2');"
         "import qfx, torch; x = torch.randn(2, 15);"
-        "assert qfx.targets.get_target('cpu').name == 'cpu-avx2';"
+        "assert qfx.get_target('cpu').name == 'cpu-avx2';"
         f"qfx.lower(qfx.capture(torch.nn.LayerNorm(15), x), engine={engine!r}, strict=True)(x);"
         "print(*(k for k, v in os.environ.items() if 'TELEMETRY' in k and v == '1'))"
     )

@@ -5,11 +5,11 @@ import torch
 from torch import nn
 
 import qfx
-from qfx.engines.onnx.cpu import saturates
 from qfx.engines.onnx.onnxruntime import OnnxRuntime
 from qfx.engines.onnx.openvino import OpenVINO
 from qfx.engines.onnx.openvino.builder import OpenVinoBuilder
 from qfx.engines.verify import unexplained_sqnr
+from qfx.targets import host_saturates
 from qfx.testing import assert_engine_agrees
 from tests.models import Function, images, residual, sqnr
 
@@ -22,7 +22,7 @@ class ForgetsSigmoid(OpenVinoBuilder):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Faulty(OpenVINO):
     def builder(self):
-        return ForgetsSigmoid(self.name, saturates(OpenVINO))
+        return ForgetsSigmoid(self.name, host_saturates())
 
 
 class SlightlyOff(OpenVinoBuilder):
@@ -35,7 +35,7 @@ class Subtle(OpenVINO):
     factor: float
 
     def builder(self):
-        builder = SlightlyOff(self.name, saturates(OpenVINO))
+        builder = SlightlyOff(self.name, host_saturates())
         builder.factor = self.factor
         return builder
 

@@ -23,6 +23,7 @@ from qfx.formats import qfx_file as saved
 from qfx.formats.pt2 import read_pt2
 from qfx.ir.annotations import reason_of
 from qfx.ir.reasons import Cause
+from qfx.ir.state import State
 from tests.converters import harness
 from tests.models import Function, images, residual, sqnr
 
@@ -109,7 +110,7 @@ def test_a_version_2_file_in_4_bits_and_fp8_gives_what_it_gave():
     expected = torch.tensor(json.loads((FORMATS / "v2-formats.json").read_text()))
     torch.testing.assert_close(graph(torch.tensor([[3, 1, 4]])), expected)
     assert qfx.inspect(graph).shares.keys() == {"int4 weights", "float8"}
-    assert graph.meta[qfx.targets.TARGET].weight.block_size == 64
+    assert State(graph).target.weight.block_size == 64
 
 
 def test_a_version_2_file_keeps_the_cause_of_each_reason():

@@ -13,7 +13,7 @@ import qfx
 from qfx import passes as P
 from qfx.ir.origin import op_name
 from qfx.ir.roles import role_of
-from qfx.targets import TARGET
+from qfx.ir.state import State
 from qfx.testing import assert_keeps_function
 from tests.models import Function, sqnr
 
@@ -119,7 +119,7 @@ def test_attention_stays_whole_for_an_engine_that_fuses_it_in_float(target, tmp_
     def is_whole(target):
         qfx.save(qfx.quantize(*encoder(), target=target, effort=0), tmp_path / "model.qfx")
         graph = qfx.load(tmp_path / "model.qfx")
-        assert graph.meta[TARGET] == target
+        assert State(graph).target == target
         return "scaled_dot_product_attention" in map(op_name, graph.graph.nodes)
 
     assert is_whole(preset := qfx.get_target(target))

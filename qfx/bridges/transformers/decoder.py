@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from qfx.bridges.transformers import caches
 from qfx.bridges.transformers.model import Model, check_not_packed
 from qfx.errors import Error
+from qfx.ir import private
 from qfx.ir.cache import Cache
 from qfx.ir.signature import Input, Signature
 from qfx.ir.types import Anything, Function
@@ -46,9 +47,9 @@ class Decoder(Model):
         cache, past, ids = given.pop(CACHE), given.pop(PAST_MASK), given[self.ids]
         alike = [given[name] for name in (self.mask, self.positions) if name in given]
         for x in (*alike, past, *cache):
-            torch._check(x.shape[0] == ids.shape[0])
+            private.assume(x.shape[0] == ids.shape[0])
         for size, same in [(x.shape[1], ids) for x in alike] + [(x.shape[2], past) for x in cache]:
-            torch._check(size == same.shape[1])
+            private.assume(size == same.shape[1])
         given[self.mask] = torch.cat([past, given[self.mask]], 1)
         own = caches.holding(cache)
         given[self.cache_name] = self.wrap(own)

@@ -13,6 +13,7 @@ from qfx.bridges.transformers import caches, threads
 from qfx.bridges.transformers.defaults import RULES, USUAL, padding_token
 from qfx.bridges.transformers.facts import SETTINGS, Facts
 from qfx.errors import Error
+from qfx.ir import private
 from qfx.ir.cache import Cache
 from qfx.ir.edit import value_of
 from qfx.ir.interface import Interface, Padding
@@ -137,7 +138,7 @@ class Model(Interface):
         shell.nothing = nn.Parameter(torch.empty(0, dtype=module.dtype, device=module.device))
         for path, attributes in self.facts.layers.items():
             parent, _, name = path.rpartition(".")
-            shell.get_submodule(parent)._modules[name] = part = nn.Module()
+            private.members_of(shell.get_submodule(parent))[2][name] = part = nn.Module()
             vars(part).update(attributes, main_input_name=shell.main_input_name)
         own = inspect.signature(shell.forward)  # `generate` passes what this names.
         kept = [p for p in own.parameters.values() if p.name in parameters]

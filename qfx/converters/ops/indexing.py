@@ -11,6 +11,7 @@ from qfx.converters.builder import Size, Unsupported, Value
 from qfx.converters.network import Network, combine, flattened, is_static
 from qfx.converters.ops.quantization import rows
 from qfx.converters.table import converter, size_of
+from qfx.ir import private
 from qfx.ir.edit import value_of
 
 EXACT = 2**24
@@ -202,7 +203,7 @@ def as_strided(
     """PyTorch writes `unfold` and `diagonal` with this."""
     example, count = value_of(net.node.args[0]), math.prod(x.shape)
     last = (offset or 0) + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
-    outside = last >= count if is_static(last, count) else example._is_view()
+    outside = last >= count if is_static(last, count) else private.is_view(example)
     if outside or not is_dense(net, x):
         raise Unsupported("it reads the memory behind a view")
     if is_static(count) and count > EXACT:

@@ -24,7 +24,7 @@ from qfx.engines.dynamo.traced import Traced
 from qfx.engines.dynamo.weights import Watch, addresses
 from qfx.engines.wrappers.by_shape import Recent
 from qfx.errors import Error, warn
-from qfx.ir import conditions
+from qfx.ir import conditions, private
 from qfx.ir.signature import Signature
 from qfx.ir.types import Function, Runtime
 from qfx.passes import Pipeline
@@ -171,7 +171,7 @@ class Compiled:
                 f"This call needs gradients, but {name} computes none. Call the compiled model "
                 "under `torch.no_grad()`, and train the model itself."
             )
-        if torch._C._is_any_autocast_enabled():
+        if private.any_autocast():
             raise Error(
                 f"{name} does not follow `torch.autocast`. Call the model outside of it, and "
                 "choose a narrower float with `options={'precision': …}`."
@@ -179,7 +179,7 @@ class Compiled:
 
     def _changing_buffers(self, weights: dict[int, torch.Tensor]) -> set[int]:
         """Those that keep changing while the trained weights do not, such as a step counter."""
-        marks = {i: (id(x), x.is_inference() or x._version) for i, x in weights.items()}
+        marks = {i: (id(x), x.is_inference() or private.version_of(x)) for i, x in weights.items()}
         changed = [i for i, mark in marks.items() if self._latest.get(i, mark) != mark]
         self._latest = marks
         if any(_is_trained(weights[i]) for i in changed):

@@ -13,11 +13,12 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from qfx.ir import private
 from qfx.ir.shapes import example_size
 from qfx.ir.types import Runtime
 
 _MODES = (
-    torch._C._set_grad_enabled,
+    private.set_grad_enabled,
     grad_mode._enter_inference_mode,
     grad_mode._exit_inference_mode,
 )

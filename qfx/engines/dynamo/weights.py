@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import operator
 import weakref
 from collections.abc import Callable, Sequence
 
@@ -10,8 +9,9 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from qfx.ir import private
+
 _SAMPLED = 256
-_version = operator.attrgetter("_version")
 _watching: "weakref.WeakSet[Watch]" = weakref.WeakSet()
 
 
@@ -54,7 +54,7 @@ class Watch:
 
     def _versions_of(self, tensors: Sequence[Tensor]) -> list[int]:
         versioned = tensors if self._versioned else [x for x in tensors if not x.is_inference()]
-        return list(map(_version, versioned))
+        return list(map(private.version_of, versioned))
 
     def _values_of(self, tensors: Sequence[Tensor]) -> Tensor:
         return torch.cat([tensors[i] for i in self._by_value]).view(torch.uint8)

@@ -41,7 +41,9 @@ _FURTHER_OUTPUTS = {"DynamicQuantizeLinear": (".scale", ".zero_point"), "TopK": 
 
 
 @dataclasses.dataclass
-class _Node:
+class Op:
+    """An ONNX node."""
+
     op: str
     inputs: list[str]
     output: str
@@ -72,7 +74,7 @@ class OnnxBuilder(Builder):
         self.weights: dict[str, torch.Tensor] = {}
         self._layouts: dict[str, tuple[int, Sequence[int]]] = {}
         self._names: dict[object, str] = {}
-        self._nodes: list[_Node] = []
+        self._nodes: list[Op] = []
         self._outputs: list[onnx.ValueInfoProto] = []
         self._dynamic: dict[str, list[str]] = {}
         self._reals: dict[str, Value] = {}  # What each Q reads.
@@ -84,7 +86,7 @@ class OnnxBuilder(Builder):
         while not names[-1]:
             names.pop()
         output = f"{op}:{next(self._numbers)}"
-        self._nodes.append(_Node(op, names, output, attributes, self.label))
+        self._nodes.append(Op(op, names, output, attributes, self.label))
         return output
 
     def _type(self, dtype: torch.dtype) -> int:
@@ -96,10 +98,10 @@ class OnnxBuilder(Builder):
         sizes = [size if isinstance(size, int) else self._symbols[size] for size in shape]
         return helper.make_tensor_value_info(name, self._type(dtype), sizes)
 
-    def _integers(self, sizes: Sequence[int | Value]) -> str:
+    def vector(self, sizes: Sequence[int | Value]) -> str:
         if all(isinstance(size, int) for size in sizes):
             return self.constant(torch.tensor(list(sizes), dtype=torch.int64))
-        parts = [self._integers([size]) if isinstance(size, int) else size for size in sizes]
+        parts = [self.vector([size]) if isinstance(size, int) else size for size in sizes]
         return self.node("Concat", *parts, axis=0)
 
     def input(self, name: str, shape: Sequence[Size], dtype: torch.dtype) -> str:
@@ -128,10 +130,10 @@ class OnnxBuilder(Builder):
     def name_outputs(self, outputs: Sequence[Value]) -> None:
         names = output_names([info.name for info in self._inputs], len(outputs))
         for x, name in zip(outputs, names, strict=True):
-            self._nodes.append(_Node("Identity", [x.handle], name, {}, "an output"))
+            self._nodes.append(Op("Identity", [x.handle], name, {}, "an output"))
             self._outputs.append(self._info(name, x.shape, x.dtype))
 
-    def live_nodes(self) -> list[_Node]:
+    def live_nodes(self) -> list[Op]:
         needed, live = {info.name for info in self._outputs}, []
         for node in reversed(self._nodes):
             if not needed.isdisjoint(node.outputs):
@@ -139,7 +141,7 @@ class OnnxBuilder(Builder):
                 live.append(node)
         return live[::-1]
 
-    def readers(self) -> dict[str, list[_Node]]:
+    def readers(self) -> dict[str, list[Op]]:
         """For each tensor, the live nodes that read it."""
         found = collections.defaultdict(list)
         for node in self.live_nodes():
@@ -253,7 +255,7 @@ class OnnxBuilder(Builder):
         _need_arithmetic_type(x)
         if op == "mean" and x.rank == 4 and list(axes) == [2, 3]:
             return self.node("GlobalAveragePool", x)  # Engines have int8 kernels for this one.
-        return self.node(f"Reduce{op.capitalize()}", x, self._integers(axes))
+        return self.node(f"Reduce{op.capitalize()}", x, self.vector(axes))
 
     def softmax(self, x: Value, axis: int) -> str:
         return self.node("Softmax", x, axis=axis)
@@ -264,7 +266,7 @@ class OnnxBuilder(Builder):
 
     def top_k(self, x: Value, k: int | Value, axis: int, largest: bool) -> str:
         _need_arithmetic_type(x)
-        self.node("TopK", x, self._integers([k]), axis=axis, largest=int(largest))
+        self.node("TopK", x, self.vector([k]), axis=axis, largest=int(largest))
         return self._nodes[-1].outputs[1]
 
     def matmul(self, a: Value, b: Value) -> str:
@@ -299,21 +301,21 @@ class OnnxBuilder(Builder):
     def reshape(self, x: Value, shape: Sequence[int | Value]) -> str:
         if sum(isinstance(size, Value) for size in shape) == 1:
             shape = [-1 if isinstance(size, Value) else size for size in shape]
-        return self.node("Reshape", x, self._integers(shape))
+        return self.node("Reshape", x, self.vector(shape))
 
     def transpose(self, x: Value, order: Sequence[int]) -> str:
         return self.node("Transpose", x, perm=list(order))
 
     def expand(self, x: Value, shape: Sequence[int | Value]) -> str:
-        return self.node("Expand", x, self._integers(shape))
+        return self.node("Expand", x, self.vector(shape))
 
     def slice(self, x: Value, axis: int, start: int | Value, length: int | Value, step: int) -> str:
-        first, steps = self._integers([start]), self._integers([step])
+        first, steps = self.vector([start]), self.vector([step])
         if isinstance(start, int) and isinstance(length, int):
-            end = self._integers([start + length * step])
+            end = self.vector([start + length * step])
         else:
-            end = self.node("Add", first, self.node("Mul", self._integers([length]), steps))
-        return self.node("Slice", x, first, end, self._integers([axis]), steps)
+            end = self.node("Add", first, self.node("Mul", self.vector([length]), steps))
+        return self.node("Slice", x, first, end, self.vector([axis]), steps)
 
     def concat(self, xs: Sequence[Value], axis: int) -> str:
         return self.node("Concat", *xs, axis=axis)
@@ -330,7 +332,7 @@ class OnnxBuilder(Builder):
 
     def pad(self, x: Value, before: Sequence[int], after: Sequence[int], value: float) -> str:
         filling = self.constant(torch.tensor(value).to(x.dtype))
-        return self.node("Pad", x, self._integers([*before, *after]), filling)
+        return self.node("Pad", x, self.vector([*before, *after]), filling)
 
     def size(self, x: Value, axis: int) -> str:
         return self.node("Shape", x, start=axis, end=axis + 1)
@@ -368,14 +370,14 @@ class OnnxBuilder(Builder):
         linear = "align_corners" if align_corners else "half_pixel"
         return self.node(
             "Resize",
-            *(x, None, None, self._integers(shape)),
+            *(x, None, None, self.vector(shape)),
             mode=mode,
             nearest_mode="floor",
             coordinate_transformation_mode="asymmetric" if mode == "nearest" else linear,
         )
 
 
-def redirect(readers: Sequence[_Node], old: str, new: str) -> None:
+def redirect(readers: Sequence[Op], old: str, new: str) -> None:
     for reader in readers:
         reader.inputs[:] = [new if name == old else name for name in reader.inputs]
 

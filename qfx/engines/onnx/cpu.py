@@ -10,7 +10,7 @@ import onnx
 import torch
 from torch.fx import GraphModule, Node
 
-from qfx.converters import Network, Value, Window, build
+from qfx.converters import Network, build
 from qfx.engines.base import Engine, Kernels, Traits
 from qfx.engines.onnx.builder import OnnxBuilder
 from qfx.engines.onnx.cpu_builder import CpuBuilder
@@ -162,26 +162,3 @@ class CpuEngine(Engine, Generic[_Program]):
             return None
         found = builder.products_in(kernels(*self._build(part, builder)))
         return sum(product.multiply_adds for product in found)
-
-
-@functools.cache
-def saturates(engine: type[CpuEngine]) -> bool:
-    """Whether the engine's uint8 × int8 kernels saturate here, when tried on the largest operands.
-
-    The CPU's flags would not do: an engine may not use them, or may have been told not to.
-    """
-    builder = CpuBuilder(engine.name, saturates=False)
-    net = Network(builder)
-
-    def fake_quantize(x: Value, scale: float) -> Value:
-        grid = Grid.whole(torch.uint8, torch.tensor(scale))
-        return net.dequantize(net.quantize(x, grid), grid, torch.float32)
-
-    x = fake_quantize(net.input("x", (1, 16, 4, 4), torch.float32), 1 / 255)
-    integers = net.constant(torch.full((16, 16, 1, 1), 127, dtype=torch.int8))
-    weight = net.dequantize(integers, Grid.whole(torch.int8, torch.tensor(1 / 127)), torch.float32)
-    window = Window((1, 1), (1, 1), (0, 0), (0, 0), (1, 1))
-    conv = fake_quantize(net.emit(builder.conv, x.shape, x, weight, None, window, 1), 1 / 8)
-    outputs = [torch.empty(1, 16, 4, 4, dtype=torch.float32, device="cpu")]
-    engine(threads=1).load(builder.finish([conv]), {})([torch.ones_like(outputs[0])], outputs)
-    return bool((outputs[0] - 16).abs().max() > 1)

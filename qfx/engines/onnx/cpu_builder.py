@@ -153,28 +153,28 @@ class CpuBuilder(OnnxBuilder):
         names = (name for text in kernels for name in re.findall(r"\w+:\d+|output_\d+", text))
         return {self.work[name] for name in names if name in self.work}
 
-    def _counted(self, name: str, *sizes: Size) -> str:
+    def counted(self, name: str, *sizes: Size) -> str:
         self.work[name] = Product(name, self.label, math.prod(sizes))
         return name
 
     def matmul(self, a: Value, b: Value) -> str:
         product = self.node("MatMul", self.first(a), self.second(b, "any"))
         batch = broadcast_shape(a.shape[:-2], b.shape[:-2])
-        return self._counted(product, *batch, *a.shape[-2:], b.shape[-1])
+        return self.counted(product, *batch, *a.shape[-2:], b.shape[-1])
 
     def linear(self, x: Value, weight: Value, bias: Value | None) -> str:
         product = self.node("MatMul", self.first(x), self.second(weight, "in, out"))
-        self._counted(product, *x.shape, weight.shape[1])
+        self.counted(product, *x.shape, weight.shape[1])
         return product if bias is None else self.node("Add", product, bias)
 
     def conv(self, x: Value, weight: Value, bias: Value | None, window: Window, groups: int) -> str:
         operands = self.first(x), self.second(weight, "out, in"), bias
         conv = self.node("Conv", *operands, group=groups, **window_attributes(window))
-        return self._counted(conv, x.shape[0], *window.counts(x.shape[2:]), *weight.shape)
+        return self.counted(conv, x.shape[0], *window.counts(x.shape[2:]), *weight.shape)
 
     def conv_transpose(
         self, x: Value, weight: Value, bias: Value | None, window: Window, groups: int
     ) -> str:
         operands = self.first(x), self.second(weight, "any"), bias
         conv = self.node("ConvTranspose", *operands, group=groups, **window_attributes(window))
-        return self._counted(conv, *x.shape, *weight.shape[1:])
+        return self.counted(conv, *x.shape, *weight.shape[1:])

@@ -21,9 +21,9 @@ from qfx.formats.atomic import replacing
 from qfx.ir import qdq
 from qfx.ir.module import Module
 from qfx.ir.state import State
+from qfx.ir.target import CPU_ENGINES
 from qfx.targets import host_saturates
 
-_ENGINES = ("openvino", "onnxruntime")
 _ALIGNMENT = 4096  # So that a reader can map each weight.
 
 
@@ -51,17 +51,19 @@ class OnnxFile:
     def __post_init__(self) -> None:
         if Path(self.data_file).name != self.data_file or not self.data_file.strip("."):
             raise Error(f"`data_file` is a file's name with no folder, not {self.data_file!r}.")
-        if self.engines is not None and not (self.engines and {*self.engines} <= {*_ENGINES}):
-            raise Error(f"`engines` is a list of some of {list(_ENGINES)}, not {self.engines!r}.")
+        if self.engines is not None and not (self.engines and {*self.engines} <= {*CPU_ENGINES}):
+            raise Error(
+                f"`engines` is a list of some of {list(CPU_ENGINES)}, not {self.engines!r}."
+            )
 
     def builder(self) -> OnnxBuilder:
         return OnnxBuilder()
 
     def _engines(self, graph: Module) -> Sequence[str]:
         state = State(graph)
-        if self.engines or _has_float8(graph) or (state.target and state.target.whole_graph):
+        if self.engines or _has_float8(graph) or (state.rules.every_op):
             return self.engines or ()
-        return {"openvino": _ENGINES, "onnxruntime": ("onnxruntime",)}.get(state.engine, ())
+        return {"openvino": CPU_ENGINES, "onnxruntime": ("onnxruntime",)}.get(state.engine, ())
 
     def _builder(self, graph: Module) -> OnnxBuilder:
         if "openvino" in self._engines(graph):
@@ -80,7 +82,7 @@ class OnnxFile:
         builder = self._builder(graph)
         builder.weights_apart = self.external_data
         model = build(graph, builder)
-        if isinstance(builder, ForBothEngines) and (slow := list(builder.in_float)):
+        if isinstance(builder, ForBothEngines) and (slow := list(builder.float_layers)):
             warn(
                 f"In this file, {len(slow)} layers such as {slow[0]} compute in float, since their "
                 "weights would saturate a CPU without VNNI. Quantize with `target='cpu'`, or pass "

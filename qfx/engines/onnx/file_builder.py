@@ -15,17 +15,17 @@ class ForBothEngines(OpenVinoBuilder):
     """OpenVINO's forms, but for those that ONNX Runtime cannot load or that either would round.
 
     Attributes:
-        in_float: The layers that are kept from int8 kernels, which saturate without VNNI.
+        float_layers: The layers that are kept from int8 kernels, which saturate without VNNI.
     """
 
     def __init__(self, vnni: bool) -> None:
         super().__init__("ONNX", saturates=not vnni, linear_as_conv=False)
-        self.in_float: dict[str, None] = {}
+        self.float_layers: dict[str, None] = {}
 
     def exact(self, x: Value, integers: Value, grid: Grid) -> Value:
         if integers.constant is not None:
-            self.in_float[self.label] = None
-        return self._apart(x)
+            self.float_layers[self.label] = None
+        return self.apart(x)
 
     def scores(self, query: Value, key: Value) -> str:
         return OnnxBuilder.scores(self, query, key)
@@ -47,5 +47,5 @@ class ForBothEngines(OpenVinoBuilder):
         steps = self.node("Cast", stored, to=self._type(torch.float32))
         steps = self.node("Sub", steps, self.constant(zero_point))
         reals = self.node("Mul", steps, self.constant(scale))
-        reals = self.node("Reshape", reals, self._integers(weight.shape))
+        reals = self.node("Reshape", reals, self.vector(weight.shape))
         return self.node("Transpose", reals, perm=[1, 0])

@@ -18,7 +18,7 @@ from torch.fx import GraphModule, Node
 from qfx.engines import forking
 from qfx.engines.base import Kernels
 from qfx.engines.onnx.builder import OnnxBuilder
-from qfx.engines.onnx.cpu import CpuEngine, Weights, saturates
+from qfx.engines.onnx.cpu import CpuEngine, Weights
 from qfx.engines.onnx.onnxruntime_builder import OnnxRuntimeBuilder, fits_nbits
 from qfx.errors import EngineFailure, Error, require, summary
 from qfx.ir import qdq
@@ -26,6 +26,7 @@ from qfx.ir.edit import arguments, operand, readers, value_of
 from qfx.ir.grid import Grid
 from qfx.ir.roles import channel_axis, role_of
 from qfx.ir.types import Handle
+from qfx.targets import host_saturates
 
 _CPU = "CPUExecutionProvider"
 _CONFIG = {
@@ -81,7 +82,7 @@ class OnnxRuntime(CpuEngine["Session"]):
     def builder(self) -> OnnxBuilder:
         if self.provider != _CPU:
             return OnnxBuilder()
-        return OnnxRuntimeBuilder(self.name, saturates(OnnxRuntime))
+        return OnnxRuntimeBuilder(self.name, host_saturates())
 
     def _shares_weights(self) -> bool:
         """Other providers copy the weights to their device, and older versions always copy."""

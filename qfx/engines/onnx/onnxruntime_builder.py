@@ -41,7 +41,7 @@ class OnnxRuntimeBuilder(CpuBuilder):
             product = self._nbits(x, stored)
             return product if bias is None else self.node("Add", product, bias)
         sums, product = dynamic
-        self.work[product] = self.work[self._counted(sums, *x.shape, weight.shape[1])]
+        self.work[product] = self.work[self.counted(sums, *x.shape, weight.shape[1])]
         return product if bias is None else self.node("Add", product, bias)
 
     def _nbits(self, x: Value, weight: Compressed) -> str:
@@ -65,9 +65,9 @@ class OnnxRuntimeBuilder(CpuBuilder):
             return self.node("MatMulNBits", x, *map(self.constant, parts), domain=CONTRIB, **sizes)
 
         if grid.dtype == UINT4 and inputs % block == 0:
-            return self._counted(product(weight.data, zero_point, 1), *x.shape, outputs)
+            return self.counted(product(weight.data, zero_point, 1), *x.shape, outputs)
         values = pad(weight.values().view(torch.uint8) + shift, (0, -inputs % block))
-        low = self._counted(product(pack(values), zero_point, 1), *x.shape, outputs)
+        low = self.counted(product(pack(values), zero_point, 1), *x.shape, outputs)
         if grid.format.packed:
             return low
         return self.node("Add", low, product(pack(values >> 4), zero_point >> 4, 16))
@@ -108,7 +108,7 @@ class OnnxRuntimeBuilder(CpuBuilder):
         scale = self.constant(grid.scale * weight_grid.over(weight.shape[1:])[0])
         result = self.node("Mul", self.node("Cast", sums, to=onnx.TensorProto.FLOAT), scale)
         if bias is not None:
-            channels = self._integers((-1,) + (1,) * len(window.kernel))
+            channels = self.vector((-1,) + (1,) * len(window.kernel))
             result = self.node("Add", result, self.node("Reshape", bias, channels))
         self._float_results[conv] = result
         return conv

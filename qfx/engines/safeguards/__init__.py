@@ -9,7 +9,7 @@ from torch.fx import Node
 from qfx.engines.base import Engine
 from qfx.engines.safeguards import indices, integers
 from qfx.engines.wrappers import Program
-from qfx.ir import nan
+from qfx.ir import nan, private
 from qfx.ir.cache import unpacked
 from qfx.ir.edit import add_call, results_of, value_of
 from qfx.ir.module import Module
@@ -88,7 +88,7 @@ class Safeguards:
         if not self._has_alarm:
             return outputs
         if not self._on_host:  # As PyTorch's own kernels do.
-            torch._assert_async(~outputs[0], "qfx: an index is out of range")
+            private.assert_async(~outputs[0], "qfx: an index is out of range")
         elif outputs[0]:
             return self._in_pytorch(inputs, alarm=True)
         return outputs[1:]

@@ -5,7 +5,6 @@ from collections.abc import Collection
 
 import torch
 from torch.fx import GraphModule, Node
-from torch.utils._pytree import tree_leaves
 
 from qfx.ir import qdq
 from qfx.ir.edit import (
@@ -20,6 +19,7 @@ from qfx.ir.edit import (
     readers,
     value_of,
 )
+from qfx.ir.private import tree_leaves
 from qfx.ir.roles import role_of
 from qfx.ir.types import Runtime
 

@@ -50,7 +50,7 @@ class Triton(Engine):
 
     name = "triton"
     static_shapes = 0
-    traits = Traits(has_safeguards=True)
+    traits = Traits(has_safeguards=True, races_float16=True)
 
     def __post_init__(self) -> None:
         precisions.check_name(self.name, self.precision)

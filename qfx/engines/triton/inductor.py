@@ -5,17 +5,16 @@ import inspect
 from collections.abc import Sequence
 
 import torch
-import torch._inductor
 from torch import Tensor
-from torch._subclasses import FakeTensor
 from torch.fx import Graph, GraphModule, Node
 
 from qfx.capturing.model import lock as capture_lock
 from qfx.engines.sizes import Guards
 from qfx.engines.triton import arithmetic, layouts
 from qfx.engines.wrappers import Program
-from qfx.ir import blocks, formats, shapes
+from qfx.ir import blocks, formats, private, shapes
 from qfx.ir.edit import attribute, value_of
+from qfx.ir.private import FakeTensor
 from qfx.ir.signature import Input
 from qfx.ir.types import Runtime
 
@@ -112,7 +111,7 @@ def _compile(
     arguments: list[Runtime] = [*(fakes[i].shape[axis] for i, axis in axes), *fakes]
     arguments += [mode.from_tensor(x, static_shapes=True) for x in weights]
     with capture_lock, torch.no_grad():
-        run = torch._inductor.standalone_compile(
+        run = private.inductor().standalone_compile(
             GraphModule(graph, lifted),
             arguments,
             dynamic_shapes="from_graph",

@@ -9,7 +9,6 @@ from collections.abc import Hashable, Iterator
 
 import torch
 from torch import Tensor
-from torch._inductor.runtime.cache_dir_utils import triton_cache_dir
 from torch.fx import GraphModule
 from torch.fx.node import map_arg
 from triton.compiler import CompiledKernel
@@ -21,6 +20,7 @@ from qfx.engines.triton.gpu import Gpu
 from qfx.engines.triton.jobs import Job, Tensors
 from qfx.errors import Error
 from qfx.ir.edit import value_of
+from qfx.ir.private import triton_cache_dir
 from qfx.ir.shapes import example_shape
 from qfx.ir.types import Function, Runtime
 

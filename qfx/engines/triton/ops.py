@@ -9,7 +9,8 @@ from torch import Tensor
 
 from qfx.engines.triton.jobs import Attend, Depthwise, Job, Normalize, Norms, Product, Tensors
 from qfx.ir import fused
-from qfx.ir.types import Function, Op, Runtime
+from qfx.ir.private import Op
+from qfx.ir.types import Function, Runtime
 
 launcher = contextvars.ContextVar[Callable[[type[Job], Tensors, str], list[Tensor]]]("launcher")
 """That of the program which is running."""

@@ -14,6 +14,7 @@ from torch import Tensor
 from qfx.engines import forking
 from qfx.engines.wrappers import Program
 from qfx.errors import summary
+from qfx.ir import private
 
 _KEPT_GRAPHS = 64
 _RECENT_MISSES = 32
@@ -164,7 +165,5 @@ def _refusing_to_wait() -> Iterator[None]:
 def _unowned(x: Tensor) -> Tensor:
     """The same memory, which the pool keeps, but may lend to other recordings too."""
     storage = x.untyped_storage()
-    alias = torch._C._construct_storage_from_data_pointer(
-        storage.data_ptr(), x.device, storage.nbytes()
-    )
+    alias = private.storage_at(storage.data_ptr(), x.device, storage.nbytes())
     return x.new_empty(0).set_(alias, x.storage_offset(), x.shape, x.stride())

@@ -45,7 +45,7 @@ class AnnotateForNpu(Pass):
 
     def run(self, graph: GraphModule) -> bool:
         target = State(graph).target
-        if target is None or not target.whole_graph:
+        if target is None or not target.rules.every_op:
             return False
         in_float = {*select(graph, self.exclude), *masked_scores(graph.graph)}
         for node in graph.graph.nodes:

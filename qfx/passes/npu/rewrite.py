@@ -67,7 +67,7 @@ class RewriteForNpu(Pass):
 
     def run(self, graph: GraphModule) -> bool:
         target = get_target(self.target)
-        if not target.whole_graph:
+        if not target.rules.every_op:
             return False
         excluded = select(graph, self.exclude)
 

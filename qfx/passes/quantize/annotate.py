@@ -111,7 +111,7 @@ def _eligible(
     graph: GraphModule, target: Target, chosen_for: Mapping[Node, Target | Reason]
 ) -> dict[Node, Target]:
     """The ops that may be quantized, each with its target. The others get their reasons."""
-    eligible, masked = {}, set() if target.fx_exact else masked_scores(graph.graph)
+    eligible, masked = {}, masked_scores(graph.graph) if target.rules.spares_masks else set()
     attention = _fused_in_float(graph, target)
     for node, own in chosen_for.items():
         if role_of(node) is None or annotation_of(node):
@@ -168,7 +168,7 @@ def _obstacle(node: Node, target: Target) -> str | None:
         if target.activation is None:
             return "it has no constant weight, and only weights are quantized"
         return "its weight is computed, and dynamic quantization calibrates nothing"
-    if target.fx_exact and role_of(node) == "batch_norm" and value_of(node).ndim < 4:
+    if role_of(node) == "batch_norm" and value_of(node).ndim < 4 and not target.rules.batch_norm_1d:
         return "the FX flow leaves BatchNorm1d in float"
     for x in _tensors(node):
         constant = constant_of(x)
@@ -241,7 +241,7 @@ def _annotate(node: Node, target: Target, chosen: set[Node], ends: bool) -> None
             if x in chosen and role_of(x) == "conv" and len(x.users) == 1 and len(inputs) == 2:
                 del inputs[position]
     by_number = role in ("add", "mul") and len(_tensors(node)) == 1
-    share = role in target.shared or (by_number and target.fx_exact)
+    share = role in target.shared or (by_number and target.rules.shares_with_numbers)
     if role == "cat" and role not in target.anchors:
         share = share and all(_feeds_only(x, node, target) for x in _tensors(node))
     output = target.activation if ends and (target.quantize_outputs or share) else None

@@ -95,7 +95,7 @@ class InsertObservers(Pass):
         if made:
             _observe_inputs_in_order(graph, calls)
         target = State(graph).target
-        if target and not target.fx_exact and all(map(_takes_any_layout, graph.graph.nodes)):
+        if target and target.rules.channels_last and all(map(_takes_any_layout, graph.graph.nodes)):
             for (node, _), call in calls.items():
                 is_kernel = all(user.target is aten.conv2d.default for user in call.users)
                 if is_kernel and len(node.users) == 1 and constant_of(node) is not None:

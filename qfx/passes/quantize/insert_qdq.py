@@ -55,14 +55,14 @@ class InsertQDQ(Pass):
     def run(self, graph: GraphModule) -> bool:
         uncalibrated.keep_in_float(graph)
         observers = observer_calls(graph)
-        target = State(graph).target
+        target, rules = State(graph).target, State(graph).rules
         for node in [node for node in observers if observers[node].spec.dynamic]:
             replace(node, _dynamic(node, observers.pop(node).spec))
-        if not (target and target.whole_graph):
+        if not rules.every_op:
             self._blocks(graph, observers)
-        grid_of = functools.cache(Observer.grid if target and target.fx_exact else roomy_grid)
+        grid_of = functools.cache(roomy_grid if rules.roomy_grids else Observer.grid)
         grids: Grids = {node: grid_of(observer) for node, observer in observers.items()}
-        if target and target.whole_graph:
+        if target and rules.every_op:
             grids |= _probability_grids(observers, target)
         grids = with_biases(graph.graph, grids, target) if target else grids
         for node in list(graph.graph.nodes):

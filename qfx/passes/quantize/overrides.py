@@ -27,7 +27,7 @@ def resolved(overrides: Overrides | None) -> dict[Pattern, Target | None]:
 
 def with_specs(target: Target, other: Target) -> Target:
     """`target`, with the specs of `other`. Its rules for where Q/DQ pairs go stay."""
-    if any(x.whole_graph or x.fx_exact for x in (target, other)):
+    if not (target.rules.mixes and other.rules.mixes):
         raise Error(
             f"The targets {target.name!r} and {other.name!r} cannot be mixed, since one of them "
             "has rules for the whole graph. In `overrides`, use None to keep modules in float."

@@ -26,7 +26,7 @@ class ShareObservers(Pass):
     precedes = ("observed",)
 
     def run(self, graph: GraphModule) -> bool:
-        transitive = not getattr(State(graph).target, "fx_exact", False)
+        transitive = State(graph).rules.shares_transitively
         parent: dict[Point, Point] = {point: point for point in points(graph.graph)}
         # Without transitivity a point leaves its group alone, so groups need names of their own.
         member = dict(parent)

@@ -97,12 +97,12 @@ def _is_result(x: Node) -> bool:
 
 def keep_in_float(graph: GraphModule) -> None:
     """Remove the uncalibrated observers and the others of their layers, with a warning."""
-    found, target = find(graph), State(graph).target
+    found, rules = find(graph), State(graph).rules
     readers = {user: why for call, why in found.calls.items() for user in call.users}
     # Elsewhere only layers matter, but an NPU cannot run any op that has a float operand.
-    named = readers if target and target.whole_graph else found.layers
+    named = readers if rules.every_op else found.layers
     named = {node: why for node, why in named.items() if node.op == "call_function"}
-    if target and target.fx_exact:
+    if not rules.spares_unreached:
         outcome = "PyTorch's reference flows quantize such ops all the same, and so does this "
         _warn(
             named, outcome + "target: they will be wrong on other data, unless you `exclude` them."
@@ -125,7 +125,7 @@ def keep_in_float(graph: GraphModule) -> None:
     for call in found.calls:
         call.replace_all_uses_with(call.all_input_nodes[0])
         graph.graph.erase_node(call)
-    where = ", and so off the NPU" if target and target.whole_graph else ""
+    where = ", and so off the NPU" if rules.every_op else ""
     _warn(named, f"Such ops have no range, and stay in float{where}.")
 
 

@@ -27,7 +27,9 @@ _LEAST_BLOCK = 16
 def second_operand(node: Node, target: Target) -> Spec:
     """The spec of a layer's weight, or of whatever a product takes in its place."""
     weight, spec = constant_of(node.args[1]), target.weight
-    as_activation = role_of(node) == "matmul" and (weight is None or target.fx_exact)
+    as_activation = role_of(node) == "matmul" and (
+        weight is None or not target.rules.matmul_weights
+    )
     if as_activation or role_of(node) == "attention":
         return target.operand or target.activation or spec
     if weight is None and _channels_vary(node, target):
@@ -121,7 +123,7 @@ def _has_channels(node: Node) -> bool:
 def _channels_vary(layer: Node, target: Target) -> bool:
     """Whether a computed weight's channels may be other ones on the next call, such as samples."""
     kernel = operand(layer, 1)
-    if target.fx_exact and _has_channels(layer):  # The FX flow has per-channel scales even so.
+    if target.rules.computed_channels and _has_channels(layer):
         return not isinstance(value_of(kernel).shape[channel_axis(layer)], int)
     return any(x.op == "placeholder" for x in reachable([kernel], lambda x: x.all_input_nodes))
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
+from qfx.ir import private
 from qfx.ir.types import Anything, Function
 
 
@@ -16,9 +16,7 @@ class Quotient(Tensor):
     factors: Tensor
 
     def __new__(cls, weight: Tensor, factors: Tensor) -> "Quotient":
-        own = cls._make_wrapper_subclass(
-            cls, weight.shape, dtype=weight.dtype, device=weight.device
-        )
+        own = private.wrapper_subclass(cls, weight.shape, dtype=weight.dtype, device=weight.device)
         own.weight, own.factors = weight, factors
         return own
 
@@ -31,7 +29,7 @@ class Quotient(Tensor):
     ) -> object:
         if op is torch.ops.aten.detach.default:
             return cls(args[0].weight, args[0].factors)
-        args, kwargs = pytree.tree_map_only(cls, cls.computed, (args, kwargs))
+        args, kwargs = private.tree_map_only(cls, cls.computed, (args, kwargs))
         return op(*args, **kwargs)
 
 

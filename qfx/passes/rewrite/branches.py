@@ -7,7 +7,7 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from qfx.ir import shapes
+from qfx.ir import private, shapes
 from qfx.ir.annotations import set_reason
 from qfx.ir.edit import (
     add_call,
@@ -87,7 +87,7 @@ def _obstacle(cond: Node) -> str | None:
 
 
 def _is_safe(node: Node) -> bool:
-    if not isinstance(op := node.target, torch._ops.OpOverload):
+    if not isinstance(op := node.target, private.OpOverload):
         return op in (operator.getitem, operator.mul, operator.add, operator.sub)
     if op_of(node) in (aten.div, aten.floor_divide, aten.remainder, aten.fmod):
         return is_float(node)

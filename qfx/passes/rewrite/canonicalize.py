@@ -12,8 +12,8 @@ from qfx.ir.annotations import annotation_of
 from qfx.ir.edit import add_call, arguments, nodes_in, operand, replace, schema_of, value_of
 from qfx.ir.mutation import remove_local_mutation, updates_statistics
 from qfx.ir.origin import describe
+from qfx.ir.private import Op
 from qfx.ir.state import State
-from qfx.ir.types import Op
 from qfx.passes.base import Pass
 from qfx.passes.rewrite.affine_ops import is_affine, rewrite_affine
 from qfx.passes.rewrite.branches import inline_branches

@@ -5,15 +5,14 @@ from collections.abc import Mapping
 
 import torch
 from torch import Tensor
-from torch._subclasses import fake_tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
-from torch.utils._pytree import tree_leaves
 
-from qfx.ir import qdq
+from qfx.ir import private, qdq
 from qfx.ir.annotations import annotation_of
 from qfx.ir.edit import add_constant, constant_of, is_pure, nodes_in, op_of, value_of
 from qfx.ir.origin import name_of
+from qfx.ir.private import tree_leaves
 from qfx.ir.types import Runtime
 
 aten = torch.ops.aten
@@ -48,9 +47,9 @@ def _would_exceed(node: Node, constants: Mapping[Node, Tensor], limit: int) -> b
     if not sizes or not all(isinstance(size, int) for size in sizes):
         # The node is new, or its example dates from before its operands were folded.
         try:
-            with fake_tensor.FakeTensorMode(allow_non_fake_inputs=True):
+            with private.FakeTensorMode(allow_non_fake_inputs=True):
                 sizes = _sizes(_compute(node, constants))
-        except (fake_tensor.DynamicOutputShapeException, fake_tensor.DataDependentOutputException):
+        except (private.DynamicOutputShapeException, private.DataDependentOutputException):
             operands = [constants[x] for x in nodes_in(node.args)]
             if op_of(node) is not aten.repeat_interleave:
                 return op_of(node) not in _SELECTIONS or len(operands) > 2  # Indices broadcast.

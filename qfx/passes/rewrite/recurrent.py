@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 
 from qfx.ir.edit import add_call, arguments, literal, replace, value_of
-from qfx.ir.types import Op
+from qfx.ir.private import Op
 
 aten = torch.ops.aten
 MOST_STEPS = 256

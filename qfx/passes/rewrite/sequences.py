@@ -1,5 +1,7 @@
 """Which rewrites run, and in what order."""
 
+from collections.abc import Callable, Iterable, Iterator
+
 from qfx.passes.base import Pass
 from qfx.passes.recover.equalize import Equalize
 from qfx.passes.rewrite.as_linear import AsLinear
@@ -14,18 +16,33 @@ from qfx.targets import Target
 
 def rewrites(target: Target, *, equalize: bool = False, reorder: bool = True) -> list[Pass]:
     """The float passes, which keep the function. The two options change layers' own results."""
-    steps = for_engines()
-    if not target.fx_exact:
-        fused = target.attention == "float"
-        if {"linear", "matmul"} <= target.anchors and not target.whole_graph:
-            steps.append(AsLinear())
-        steps += [FoldAffine(), HoistSlices(through_attention=not fused)]
-        on_cpu = target.engine in ("openvino", "onnxruntime") and not target.whole_graph
-        if reorder and on_cpu:  # Whether it pays on a GPU or an NPU has not been measured.
-            steps.append(FoldShuffles())
-        if "matmul" in target.anchors and target.calibrated and target.attention != "scores":
-            steps.append(OpenAttention(last_resort=fused))
-    return steps + ([Equalize()] if equalize else [])
+    own = _REWRITES[target.flow](target, reorder)
+    return [*for_engines(), *own, *([Equalize()] if equalize else [])]
+
+
+def _usual(target: Target, reorder: bool) -> Iterator[Pass]:
+    if {"linear", "matmul"} <= target.anchors:
+        yield AsLinear()
+    yield from _folds(target)
+    if reorder and target.on_cpu:  # Whether it pays on a GPU or an NPU has not been measured.
+        yield FoldShuffles()
+    yield from _attention(target)
+
+
+def _folds(target: Target) -> list[Pass]:
+    return [FoldAffine(), HoistSlices(through_attention=target.attention != "float")]
+
+
+def _attention(target: Target) -> list[Pass]:
+    opens = "matmul" in target.anchors and target.calibrated and target.attention != "scores"
+    return [OpenAttention(last_resort=target.attention == "float")] if opens else []
+
+
+_REWRITES: dict[str, Callable[[Target, bool], Iterable[Pass]]] = {
+    "usual": _usual,
+    "npu": lambda target, _: [*_folds(target), *_attention(target)],
+    "reference": lambda *_: [],
+}
 
 
 def for_engines() -> list[Pass]:

@@ -17,7 +17,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from qfx.engines import forking, precisions, wrappers
 from qfx.engines.base import Kernels, Traits
 from qfx.engines.cache import cached, fingerprint
-from qfx.engines.onnx.cpu import CpuEngine, Weights, saturates
+from qfx.engines.onnx.cpu import CpuEngine, Weights
 from qfx.engines.onnx.cpu_builder import Product, can_saturate
 from qfx.engines.onnx.openvino import state
 from qfx.engines.onnx.openvino.builder import OpenVinoBuilder
@@ -31,6 +31,7 @@ from qfx.ir.layers import compressed_layers, has_quantized_scores, known_value, 
 from qfx.ir.origin import describe
 from qfx.ir.roles import role_of
 from qfx.ir.types import Handle
+from qfx.targets import host_saturates
 
 _PRECISIONS = {"float32": "f32", "bfloat16": "bf16"}
 _PRODUCTS = ("Convolution", "Deconvolution", "FullyConnected", "MatMul", "Subgraph")
@@ -100,12 +101,12 @@ class OpenVINO(CpuEngine["Program"]):
 
     def builder(self) -> OpenVinoBuilder:
         forms = self.linear_as_conv, self.int8_attention is not False
-        return OpenVinoBuilder(self.name, saturates(OpenVINO), *forms)
+        return OpenVinoBuilder(self.name, host_saturates(), *forms)
 
     def forms(self, part: GraphModule, exact: bool) -> dict[str, dict[str, object]]:
         forms: dict[str, dict[str, object]] = {}
         if self.linear_as_conv is None:
-            forms["linear layers' other kernel"] = {"linear_as_conv": not saturates(OpenVINO)}
+            forms["linear layers' other kernel"] = {"linear_as_conv": not host_saturates()}
         if self.int8_attention is None and any(map(has_quantized_scores, part.graph.nodes)):
             forms["attention in float"] = {"int8_attention": False}
         if "SNIPPETS_MODE" not in self.config:
@@ -117,12 +118,12 @@ class OpenVINO(CpuEngine["Program"]):
     def narrower(self, part: GraphModule) -> list[str]:
         """Other models have too little float work to gain."""
         attends = any(map(has_quantized_scores, part.graph.nodes))
-        return ["bfloat16"] if attends and _has_bfloat16() and not saturates(OpenVINO) else []
+        return ["bfloat16"] if attends and _has_bfloat16() and not host_saturates() else []
 
     def cache_entry(self, part: GraphModule) -> tuple[PathLike, str] | None:
         if self.cache_dir is None:
             return None
-        machine = _core().get_property("CPU", "FULL_DEVICE_NAME"), saturates(OpenVINO)
+        machine = _core().get_property("CPU", "FULL_DEVICE_NAME"), host_saturates()
         settings = self._properties(), self.linear_as_conv, self.int8_attention is False
         return self.cache_dir, fingerprint(part, _openvino().__version__, machine, settings)
 
@@ -193,7 +194,7 @@ class OpenVINO(CpuEngine["Program"]):
         return state.checked(program, part, self.name) if self.verify else program
 
     def _compile_stateful(self, part: GraphModule, count: int) -> "Program":
-        builder = state.StatefulBuilder(self.name, saturates(OpenVINO), self.linear_as_conv)
+        builder = state.StatefulBuilder(self.name, host_saturates(), self.linear_as_conv)
         model, shared = self._build(part, builder)
         core, weights = _core(), {name: _contiguous(x) for name, x in shared.items()}
         core.add_extension(state.extension())
@@ -220,7 +221,7 @@ class OpenVINO(CpuEngine["Program"]):
         first, second = (Grid.of(operand(layer, i)) for i in (0, 1))
         if first is None or second is None:
             return "its input's scale is found at run time. Use engine='onnxruntime'"
-        if saturates(OpenVINO) and _too_wide(layer, second):
+        if host_saturates() and _too_wide(layer, second):
             return (
                 "its integers are too large for this CPU's int8 kernels, which would saturate. "
                 "Quantize with target='cpu-avx2', or use engine='onnxruntime'"
@@ -271,13 +272,11 @@ def _cache_for(network: Handle) -> dict[str, object]:
 
 
 def _compiled(core: Handle, network: Handle, properties: dict[str, object]) -> Handle:
-    """It fuses more elementwise ops into a kernel than it has registers for, unless told not to."""
+    """Its generated kernels may not compile, as when they fuse more ops than it has registers."""
     try:
         return core.compile_model(network, "CPU", properties)
-    except RuntimeError as error:
-        if "not enough registers" not in str(error):
-            raise
-    return core.compile_model(network, "CPU", properties | {"SNIPPETS_MODE": "DISABLE"})
+    except RuntimeError:
+        return core.compile_model(network, "CPU", properties | {"SNIPPETS_MODE": "DISABLE"})
 
 
 def _contiguous(x: torch.Tensor) -> torch.Tensor:

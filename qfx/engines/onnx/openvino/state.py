@@ -76,11 +76,11 @@ class StatefulBuilder(OpenVinoBuilder):
         source = self._grouped.get(x.handle)
         if source is None or source.shape[::2] != x.shape[::2] or not is_static(*x.shape[1::2]):
             return x
-        groups = self.node("Unsqueeze", source, self._integers([2]))
+        groups = self.node("Unsqueeze", source, self.vector([2]))
         groups = self.node(
-            "Expand", groups, self._integers([1, 1, x.shape[1] // source.shape[1], 1, 1])
+            "Expand", groups, self.vector([1, 1, x.shape[1] // source.shape[1], 1, 1])
         )
-        return self.node("Reshape", groups, self._integers([0, x.shape[1], -1, x.shape[3]]))
+        return self.node("Reshape", groups, self.vector([0, x.shape[1], -1, x.shape[3]]))
 
     def attention(
         self, query: Value, key: Value, value: Value, mask: Value | None, scale: float
@@ -109,7 +109,7 @@ class StatefulBuilder(OpenVinoBuilder):
         else:
             additive, shown = self.node("Max", mask, lowest), self.node("Less", hidden, mask)
         ones = self.node("Cast", shown, to=onnx.TensorProto.FLOAT)
-        return additive, self.node("ReduceMax", ones, self._integers([3]))
+        return additive, self.node("ReduceMax", ones, self.vector([3]))
 
 
 def _are(sizes: Sequence[Size], shape: Sequence[int | Value]) -> bool:
