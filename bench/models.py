@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from bench import data
-from bench.zoo import as_if_trained
+from bench.coverage.zoo import as_if_trained
 
 Samples = tuple[torch.Tensor, ...]
 TOKENS = 64

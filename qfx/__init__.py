@@ -9,9 +9,9 @@ if TYPE_CHECKING:
     from qfx.bridges.quantizer import Quantizer as Quantizer
     from qfx.drivers.budget import Budget
     from qfx.errors import Error, Warning
-    from qfx.ir.annotations import annotate
-    from qfx.ir.cache import Cache
-    from qfx.ir.spec import Spec
+    from qfx.ir.calls.cache import Cache
+    from qfx.ir.numbers.annotations import annotate
+    from qfx.ir.numbers.spec import Spec
     from qfx.passes import Pipeline
     from qfx.report import compare, inspect
     from qfx.targets import Target, get_target
@@ -43,9 +43,9 @@ __all__ = [
 # Each name is imported when it is first used, so that `qfx --help` does not wait for PyTorch.
 _HOMES = {
     "errors": "Error Warning",
-    "ir.annotations": "annotate",
-    "ir.cache": "Cache",
-    "ir.spec": "Spec",
+    "ir.numbers.annotations": "annotate",
+    "ir.calls.cache": "Cache",
+    "ir.numbers.spec": "Spec",
     "targets": "Target get_target",
     "passes": "Pipeline",
     "report": "compare inspect",

@@ -8,10 +8,10 @@ import torch
 
 from qfx.errors import Error
 from qfx.ir import private
-from qfx.ir.formats import INT4, UINT4
+from qfx.ir.numbers.formats import INT4, UINT4
+from qfx.ir.numbers.spec import Spec
+from qfx.ir.numbers.target import Target
 from qfx.ir.roles import ROLES
-from qfx.ir.spec import Spec
-from qfx.ir.target import Target
 
 _LIMITS = ("ONEDNN_MAX_CPU", "DNNL_MAX_CPU", "OV_CPU_MAX")
 

@@ -9,7 +9,7 @@ from torch import nn
 
 import qfx
 from qfx import passes as P
-from qfx.ir import qdq
+from qfx.ir.numbers import qdq
 from tests.models import Function, Residual, count, images, residual, sqnr
 
 

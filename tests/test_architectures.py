@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import qfx
-from bench import zoo
-from qfx.ir.tree import tensors_in
+from bench.coverage import zoo
+from qfx.ir.calls.tree import tensors_in
 from tests.models import sqnr
 
 # These have no op that the others lack, and torchvision cannot shrink them. bench/ has them.

@@ -62,7 +62,7 @@ def test_every_part_of_the_package_has_a_place_in_the_order():
 
 def test_one_file_knows_the_range_of_a_number_format():
     assert [name for name, file in FILES.items() if "iinfo" in file.read_text()] == [
-        "qfx.ir.formats"
+        "qfx.ir.numbers.formats"
     ]
 
 
@@ -79,3 +79,14 @@ def test_only_the_bridges_import_a_library(library):
 def test_help_does_not_import_pytorch():
     code = "import sys, qfx.cli; qfx.cli._parser().format_help(); sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], cwd=PACKAGE.parent).returncode == 0
+
+
+def test_one_file_knows_pytorchs_private_names():
+    attributes = "codegen|schema|modules|buffers|parameters|version|opname|orig_mod|forward_hooks"
+    dotted, attribute = (
+        r"\btorch\.(?!ops)([\w.]*\.)?_[a-zA-Z]",
+        rf"[\w)](?<!self)\._({attributes})\b",
+    )
+    pattern = rf"{dotted}|^from torch\b.* import _|{attribute}"
+    using = [name for name, file in FILES.items() if re.search(pattern, file.read_text(), re.M)]
+    assert using == ["qfx.ir.private"]

@@ -11,10 +11,17 @@ from torch.fx import GraphModule, Node
 from qfx.bridges import KEY
 from qfx.errors import Error, require, summary
 from qfx.ir import private
-from qfx.ir.annotations import Annotation, Group, by_hand, points, set_annotation, set_reason
+from qfx.ir.analysis.origin import class_name, describe, op_name, select
 from qfx.ir.edit import attribute, is_float, nodes_in, operand, prune, replace, store, value_of
-from qfx.ir.origin import class_name, describe, op_name, select
-from qfx.ir.reasons import Cause, Reason
+from qfx.ir.numbers.annotations import (
+    Annotation,
+    Group,
+    by_hand,
+    points,
+    set_annotation,
+    set_reason,
+)
+from qfx.ir.numbers.reasons import Cause, Reason
 from qfx.ir.roles import WEIGHTED, role_of
 from qfx.ir.state import State
 from qfx.ir.types import Handle

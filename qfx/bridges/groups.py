@@ -7,7 +7,7 @@ import torch
 from torchao.quantization import pt2e
 
 from qfx.errors import Error
-from qfx.ir.annotations import Group
+from qfx.ir.numbers.annotations import Group
 from qfx.ir.types import Handle
 
 _PLAIN = {torch.quint8: torch.uint8, torch.qint8: torch.int8, torch.qint32: torch.int32}

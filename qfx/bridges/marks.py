@@ -10,9 +10,9 @@ from torchao.quantization.pt2e import quantizer as ao
 
 from qfx.bridges import KEY
 from qfx.errors import Error
-from qfx.ir.annotations import Annotation, annotation_of, set_annotation
+from qfx.ir.analysis.origin import describe
 from qfx.ir.edit import nodes_in
-from qfx.ir.origin import describe
+from qfx.ir.numbers.annotations import Annotation, annotation_of, set_annotation
 from qfx.ir.types import Handle
 
 

@@ -5,7 +5,7 @@ from torch import Tensor
 from torchao.quantization import pt2e
 from torchao.quantization.pt2e.quantizer import QuantizationSpec
 
-from qfx.ir.spec import Spec
+from qfx.ir.numbers.spec import Spec
 from qfx.ir.types import Handle
 from qfx.observers import make_observer
 from qfx.passes.quantize.insert_qdq import roomy_grid

@@ -9,8 +9,9 @@ from torch.fx import GraphModule, Node
 
 from qfx.bridges import KEY
 from qfx.errors import Error, require
-from qfx.ir import shapes
-from qfx.ir.annotations import annotation_of, groups_of, input_edges, output_point
+from qfx.ir.analysis import shapes
+from qfx.ir.analysis.mutation import remove_local_mutation
+from qfx.ir.analysis.origin import describe
 from qfx.ir.edit import (
     add_call,
     add_constant,
@@ -24,9 +25,8 @@ from qfx.ir.edit import (
     schema_of,
     value_of,
 )
-from qfx.ir.mutation import remove_local_mutation
-from qfx.ir.origin import describe
-from qfx.ir.spec import Spec
+from qfx.ir.numbers.annotations import annotation_of, groups_of, input_edges, output_point
+from qfx.ir.numbers.spec import Spec
 from qfx.ir.types import Handle
 from qfx.passes import Annotate, ShareObservers
 from qfx.passes.quantize.annotate import Exclude, patterns_of

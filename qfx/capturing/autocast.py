@@ -15,7 +15,8 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.node import map_arg
 
-from qfx.ir import private, shapes
+from qfx.ir import private
+from qfx.ir.analysis import shapes
 from qfx.ir.edit import add_call, attribute, is_mutation, nodes_in, results_of, schema_of, value_of
 from qfx.ir.private import TorchDispatchMode, enable_python_dispatcher, tree_leaves
 from qfx.ir.types import Function, Runtime

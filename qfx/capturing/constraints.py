@@ -10,8 +10,8 @@ import math
 from collections.abc import Iterable, Mapping
 
 from qfx.errors import warn
-from qfx.ir.conditions import Condition
-from qfx.ir.signature import Signature
+from qfx.ir.calls.conditions import Condition
+from qfx.ir.calls.signature import Signature
 
 _LONGEST_GUARD = 10_000
 _OPERATIONS = {

@@ -19,14 +19,15 @@ from qfx.capturing.failure import LIBRARIES, CaptureError, explain, quiet, where
 from qfx.capturing.flat import Flat, LostWrite, Untraced
 from qfx.data.calls import Parameters
 from qfx.errors import Error, Unsupported, progress, summary
-from qfx.ir import conditions, shapes
-from qfx.ir.conditions import Condition
+from qfx.ir.analysis import shapes
+from qfx.ir.analysis.mutation import remove_local_mutation
+from qfx.ir.analysis.origin import class_name, classes_of, modules_of
+from qfx.ir.calls import conditions
+from qfx.ir.calls.conditions import Condition
+from qfx.ir.calls.signature import Input, Signature, SignatureCodeGen
 from qfx.ir.edit import attribute, prune, results_of, store, value_of
 from qfx.ir.module import Module
-from qfx.ir.mutation import remove_local_mutation
-from qfx.ir.origin import class_name, classes_of, modules_of
 from qfx.ir.roles import WEIGHTED, role_of
-from qfx.ir.signature import Input, Signature, SignatureCodeGen
 from qfx.ir.state import State
 
 _SIMPLE = (type(None), bool, int, float, str)

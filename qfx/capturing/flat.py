@@ -10,7 +10,7 @@ from qfx.capturing import autocast, tracing
 from qfx.capturing.eval_mode import evaluating
 from qfx.data.calls import Call, Parameters
 from qfx.data.snapshot import Change, Snapshot, same
-from qfx.ir.tree import Tree
+from qfx.ir.calls.tree import Tree
 from qfx.ir.types import Anything
 
 Invoke = Callable[[nn.Module, list[Anything], dict[str, Anything]], object]

@@ -13,13 +13,14 @@ from qfx.capturing.model import capture
 from qfx.capturing.reference import is_reference
 from qfx.data.calls import Call
 from qfx.errors import Error
-from qfx.ir import origin, private
-from qfx.ir.annotations import annotation_of, by_hand, set_annotation
+from qfx.ir import private
+from qfx.ir.analysis import origin
+from qfx.ir.analysis.origin import describe, op_name
+from qfx.ir.analysis.shapes import example_shape
 from qfx.ir.edit import operand, value_of
 from qfx.ir.module import Module
-from qfx.ir.origin import describe, op_name
+from qfx.ir.numbers.annotations import annotation_of, by_hand, set_annotation
 from qfx.ir.partial import Partial
-from qfx.ir.shapes import example_shape
 
 
 def adopt(graph: object, verb: str) -> Module:

@@ -18,12 +18,12 @@ from qfx.capturing.failure import quiet
 from qfx.capturing.flat import Flat, Invoke
 from qfx.data.calls import Call
 from qfx.errors import Error, warn
-from qfx.ir import conditions
-from qfx.ir.conditions import Condition
+from qfx.ir.calls import conditions
+from qfx.ir.calls.conditions import Condition
+from qfx.ir.calls.tree import tensors_in
 from qfx.ir.edit import value_of
 from qfx.ir.module import Module
 from qfx.ir.private import uncompiled
-from qfx.ir.tree import tensors_in
 
 _Place = tuple[int, int]
 Capture = Callable[[nn.Module, Call, Axes], Module]

@@ -11,7 +11,9 @@ from qfx.capturing.constraints import constrained
 from qfx.capturing.dynamic_axes import DECLARED
 from qfx.capturing.foreign import adopt
 from qfx.errors import Error
-from qfx.ir import shapes
+from qfx.ir.analysis import shapes
+from qfx.ir.analysis.origin import class_name, describe, modules_of
+from qfx.ir.calls.signature import Signature, SignatureCodeGen
 from qfx.ir.edit import (
     add_call,
     arguments,
@@ -25,9 +27,7 @@ from qfx.ir.edit import (
     value_of,
 )
 from qfx.ir.module import Module
-from qfx.ir.origin import class_name, describe, modules_of
 from qfx.ir.private import Op
-from qfx.ir.signature import Signature, SignatureCodeGen
 from qfx.ir.state import State
 
 aten = torch.ops.aten

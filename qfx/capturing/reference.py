@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from qfx.errors import Error
-from qfx.ir import qdq
+from qfx.ir.analysis.origin import describe, name_of
 from qfx.ir.edit import add_call, add_constant, constant_of, literal, operand, readers, replace
-from qfx.ir.formats import format_of
-from qfx.ir.origin import describe, name_of
+from qfx.ir.numbers import qdq
+from qfx.ir.numbers.formats import format_of
 from qfx.ir.types import Function, Runtime
 
 _library = torch.library.Library("qfx", "FRAGMENT")

@@ -13,10 +13,10 @@ from torch.overrides import TorchFunctionMode
 
 from qfx.capturing.reference import STAND_INS
 from qfx.ir import private
+from qfx.ir.analysis.origin import modules_of
+from qfx.ir.analysis.recurrent import RECURRENT, empty_results
 from qfx.ir.edit import literal
 from qfx.ir.module import Module
-from qfx.ir.origin import modules_of
-from qfx.ir.recurrent import RECURRENT, empty_results
 from qfx.ir.run import run
 from qfx.ir.types import Function, Runtime
 

@@ -24,8 +24,8 @@ from qfx.engines.timing import interleaved
 from qfx.errors import Error, warn
 from qfx.formats.atomic import check_writable
 from qfx.ir.module import Module
+from qfx.ir.numbers.target import CPU_ENGINES
 from qfx.ir.state import State
-from qfx.ir.target import CPU_ENGINES
 from qfx.ir.types import Anything
 from qfx.report.inspection import megabytes, table
 from qfx.report.noise import Noise, paired_outputs

@@ -27,8 +27,8 @@ from qfx.formats import qfx_file as saved
 from qfx.formats.atomic import check_exists
 from qfx.formats.onnx_import import OnnxInput, OnnxModel, import_onnx
 from qfx.formats.pt2 import read_pt2
+from qfx.ir.calls.signature import Input
 from qfx.ir.module import Module
-from qfx.ir.signature import Input
 from qfx.ir.state import State
 from qfx.ir.types import Anything
 

@@ -9,8 +9,8 @@ from typing import Generic, TypeAlias, TypeVar
 import sympy
 import torch
 
-from qfx.ir.compressed import Compressed
-from qfx.ir.grid import Grid
+from qfx.ir.numbers.compressed import Compressed
+from qfx.ir.numbers.grid import Grid
 from qfx.ir.spelling import nearest
 from qfx.ir.types import Handle
 

@@ -18,8 +18,8 @@ from torch.fx.node import map_arg
 from qfx.converters.builder import Unsupported
 from qfx.errors import summary
 from qfx.ir import private
+from qfx.ir.analysis.mutation import remove_local_mutation
 from qfx.ir.edit import value_of
-from qfx.ir.mutation import remove_local_mutation
 from qfx.ir.private import (
     FakeTensor,
     TorchDispatchMode,

@@ -13,8 +13,8 @@ from torch.fx import Node
 
 from qfx.converters.builder import Builder, Size, Unsupported, Value
 from qfx.converters.spelling import check_op
-from qfx.ir.compressed import Compressed
-from qfx.ir.grid import Grid
+from qfx.ir.numbers.compressed import Compressed
+from qfx.ir.numbers.grid import Grid
 from qfx.ir.types import Function
 
 Operand: TypeAlias = Value | float | sympy.Expr

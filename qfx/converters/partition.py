@@ -8,8 +8,8 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from qfx.converters.table import is_number
-from qfx.ir import qdq
 from qfx.ir.edit import attribute, is_pure, value_of
+from qfx.ir.numbers import qdq
 from qfx.ir.run import Interpreted
 
 

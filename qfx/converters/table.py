@@ -13,10 +13,11 @@ from qfx.converters.builder import Builder, H, N, Size, Unsupported, Value
 from qfx.converters.decompose import decompositions, tensor_inputs, traced
 from qfx.converters.network import Network, is_static, simplest
 from qfx.errors import Error
-from qfx.ir import private, qdq
+from qfx.ir import private
+from qfx.ir.analysis.origin import describe
 from qfx.ir.edit import arguments, constant_of, is_pure, literal, results_of, schema_of, value_of
-from qfx.ir.formats import FLOAT8
-from qfx.ir.origin import describe
+from qfx.ir.numbers import qdq
+from qfx.ir.numbers.formats import FLOAT8
 from qfx.ir.private import Op, tree_leaves
 from qfx.ir.spelling import nearest, suggestion
 from qfx.ir.types import Function, Runtime

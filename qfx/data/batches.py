@@ -15,8 +15,8 @@ from torch.utils.data import Dataset
 from qfx.data.calls import Call, Inputs, Parameters, to_call
 from qfx.data.spool import NoRoom, Spool, Unpicklable
 from qfx.errors import Error, summary
+from qfx.ir.calls.signature import Signature
 from qfx.ir.module import device_of
-from qfx.ir.signature import Signature
 from qfx.ir.types import Anything
 
 Data = Iterable[object] | Dataset[object]

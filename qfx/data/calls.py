@@ -12,9 +12,9 @@ from torch import nn
 
 from qfx.data.snapshot import Snapshot
 from qfx.errors import Error
+from qfx.ir.calls.signature import Signature
+from qfx.ir.calls.tree import Tree, tensors_in
 from qfx.ir.private import uncompiled
-from qfx.ir.signature import Signature
-from qfx.ir.tree import Tree, tensors_in
 from qfx.ir.types import Anything, Function
 
 Inputs = Callable[[Anything], object]

@@ -13,11 +13,11 @@ from torch import nn
 from qfx.capturing.eval_mode import evaluating
 from qfx.data.batches import Batches, Call, Data
 from qfx.errors import Error
-from qfx.ir import qdq
-from qfx.ir.annotations import reason_of, set_reason
+from qfx.ir.analysis.origin import name_of
 from qfx.ir.module import Module
-from qfx.ir.origin import name_of
-from qfx.ir.reasons import Cause, Reason
+from qfx.ir.numbers import qdq
+from qfx.ir.numbers.annotations import reason_of, set_reason
+from qfx.ir.numbers.reasons import Cause, Reason
 from qfx.report.layers import layer_errors
 from qfx.report.noise import Noise, paired_outputs
 

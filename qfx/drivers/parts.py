@@ -15,8 +15,8 @@ from qfx.capturing.recording import Recording, recording
 from qfx.capturing.varying import with_capture
 from qfx.data.batches import Batches, ShapeMismatch
 from qfx.errors import Error, warn
+from qfx.ir.analysis.origin import classes_of, modules_of
 from qfx.ir.module import Module
-from qfx.ir.origin import classes_of, modules_of
 from qfx.ir.partial import Partial, copy_of
 from qfx.ir.state import State
 from qfx.passes.quantize.annotate import NothingToQuantize

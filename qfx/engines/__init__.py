@@ -13,7 +13,7 @@ from qfx.engines.lowered import Lowered
 from qfx.engines.pt2_file import ProgramFile
 from qfx.engines.wrappers.bound import Runner
 from qfx.errors import Error
-from qfx.ir.target import CPU_ENGINES
+from qfx.ir.numbers.target import CPU_ENGINES
 
 # Each class, in a module that is imported only when it is used.
 _ENGINES = {

@@ -13,8 +13,8 @@ from qfx.engines.wrappers import Program
 from qfx.engines.wrappers.bound import Bound, Runner
 from qfx.engines.wrappers.checked import Attempt, Checked
 from qfx.errors import Error
-from qfx.ir.layers import slow_layers
 from qfx.ir.module import Module
+from qfx.ir.numbers.layers import slow_layers
 
 Kernels = Literal["int8", "float8", "compressed"]
 

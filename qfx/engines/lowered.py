@@ -19,10 +19,11 @@ from qfx.engines.plans import Key, Plans
 from qfx.engines.safeguards import LargeIntegers
 from qfx.engines.wrappers import remarks_of
 from qfx.errors import Error, warn
-from qfx.ir import private, qdq
-from qfx.ir.cache import unpacked
+from qfx.ir import private
+from qfx.ir.analysis.origin import describe
+from qfx.ir.calls.cache import unpacked
 from qfx.ir.module import Module
-from qfx.ir.origin import describe
+from qfx.ir.numbers import qdq
 from qfx.ir.types import Anything, Runtime
 from qfx.ir.weights import shared_copy
 

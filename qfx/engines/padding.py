@@ -11,10 +11,10 @@ from qfx.capturing.eval_mode import evaluating
 from qfx.capturing.model import close, tolerance_for
 from qfx.converters.table import shape_of
 from qfx.engines.sizes import input_shapes
-from qfx.ir import conditions
+from qfx.ir.analysis.mixing import reader_of_padding
+from qfx.ir.calls import conditions
+from qfx.ir.calls.interface import Padding
 from qfx.ir.edit import results_of, value_of
-from qfx.ir.interface import Padding
-from qfx.ir.mixing import reader_of_padding
 from qfx.ir.module import Module
 from qfx.ir.run import run
 from qfx.ir.types import Runtime

@@ -15,10 +15,10 @@ from qfx.engines.safeguards import Safeguards
 from qfx.engines.sizes import Shapes
 from qfx.engines.wrappers import Program
 from qfx.errors import EngineFailure
-from qfx.ir import qdq
-from qfx.ir.cache import Held, unpacked
+from qfx.ir.calls.cache import Held, unpacked
 from qfx.ir.edit import is_pure, value_of
 from qfx.ir.module import Module
+from qfx.ir.numbers import qdq
 from qfx.ir.types import Runtime
 
 

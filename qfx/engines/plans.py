@@ -16,8 +16,8 @@ from qfx.engines.sizes import Guards
 from qfx.engines.wrappers.by_shape import Recent
 from qfx.engines.wrappers.checked import is_recording
 from qfx.errors import warn
-from qfx.ir import conditions
-from qfx.ir.cache import Held, unpacked
+from qfx.ir.calls import conditions
+from qfx.ir.calls.cache import Held, unpacked
 from qfx.ir.module import Module
 from qfx.ir.types import Runtime
 

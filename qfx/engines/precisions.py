@@ -15,10 +15,10 @@ from qfx.engines.verify import Rounding
 from qfx.engines.wrappers import Program
 from qfx.engines.wrappers.checked import Attempt, Checked
 from qfx.errors import Error
-from qfx.ir import fused, qdq
+from qfx.ir.analysis.masks import masked_scores
+from qfx.ir.analysis.origin import describe
 from qfx.ir.edit import is_float, is_pointwise, op_of, value_of
-from qfx.ir.masks import masked_scores
-from qfx.ir.origin import describe
+from qfx.ir.numbers import fused, qdq
 from qfx.ir.roles import is_product, role_of
 from qfx.ir.types import Function, Runtime
 

@@ -11,10 +11,10 @@ from torch.export import Dim
 
 from qfx.capturing.failure import quiet
 from qfx.errors import Error, summary
-from qfx.ir.blocks import KERNELS
+from qfx.ir.calls.signature import SignatureCodeGen
+from qfx.ir.calls.tree import Tree
 from qfx.ir.module import Module
-from qfx.ir.signature import SignatureCodeGen
-from qfx.ir.tree import Tree
+from qfx.ir.numbers.blocks import KERNELS
 
 _SIMPLE = (type(None), bool, int, float, str)
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from qfx.ir import blocks, qdq
 from qfx.ir import run as interpreter
 from qfx.ir.edit import arguments, constant_of, value_of
+from qfx.ir.numbers import blocks, qdq
 from qfx.ir.types import Function, Runtime
 
 aten = torch.ops.aten

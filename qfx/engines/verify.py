@@ -17,9 +17,9 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from qfx.engines.reference import run
-from qfx.ir import fused, qdq
 from qfx.ir.edit import arguments, constant_of, is_float, results_of, value_of
-from qfx.ir.grid import Grid
+from qfx.ir.numbers import fused, qdq
+from qfx.ir.numbers.grid import Grid
 from qfx.ir.roles import is_product, role_of
 from qfx.ir.types import Function, Runtime
 

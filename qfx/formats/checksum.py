@@ -10,10 +10,10 @@ import safetensors.torch
 import torch
 
 from qfx.formats.limits import MAX_HEADER_BYTES
-from qfx.ir import qdq
+from qfx.ir.analysis.origin import describe
 from qfx.ir.edit import arguments, nodes_in, value_of
 from qfx.ir.module import Module
-from qfx.ir.origin import describe
+from qfx.ir.numbers import qdq
 from qfx.ir.roles import WEIGHTED, role_of
 
 KEY = "qfx.sha256"

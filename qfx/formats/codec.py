@@ -15,10 +15,10 @@ from torch.fx.node import Argument
 from qfx.errors import Error
 from qfx.formats import limits
 from qfx.ir import private
+from qfx.ir.calls.signature import Input, Signature
+from qfx.ir.calls.tree import Tree
 from qfx.ir.edit import literal, parameter_names, schema_of
-from qfx.ir.signature import Input, Signature
-from qfx.ir.spec import Spec
-from qfx.ir.tree import Tree
+from qfx.ir.numbers.spec import Spec
 from qfx.ir.types import Function, Handle, Runtime
 from qfx.targets import Target
 
@@ -57,9 +57,7 @@ def op_name(op: object, in_place: bool = False) -> str | None:
     if op.namespace not in ("aten", "quantized_decomposed", "qfx", "torchvision"):
         return None
     # The dispatcher has kernels on tensors. The rest of `aten` is TorchScript's Python runtime.
-    if not private.has_kernel(op.name()) or _FORBIDDEN.match(
-        private.schema(op).name.partition("::")[2]
-    ):
+    if not private.has_kernel(op.name()) or _FORBIDDEN.match(private.name_of(op)):
         return None
     allowed = in_place or op is torch.ops.aten.copy_.default or not private.schema(op).is_mutable
     return str(op) if allowed else None

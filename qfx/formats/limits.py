@@ -10,10 +10,10 @@ from torch.fx import Node
 
 from qfx.errors import Error
 from qfx.ir import private
+from qfx.ir.analysis.shapes import example_size
 from qfx.ir.edit import parameter_names, schema_of, value_of
 from qfx.ir.module import Module
 from qfx.ir.private import tree_leaves
-from qfx.ir.shapes import example_size
 from qfx.ir.types import Function, Runtime
 
 MAX_FILE_BYTES = 16 << 30

@@ -26,11 +26,12 @@ from qfx.errors import Error, summary
 from qfx.formats import codec, limits
 from qfx.formats.atomic import check_exists
 from qfx.formats.codec import Json
-from qfx.ir import conditions, private
+from qfx.ir import private
+from qfx.ir.calls import conditions
+from qfx.ir.calls.signature import Input, Signature, SignatureCodeGen
+from qfx.ir.calls.tree import Tree
 from qfx.ir.edit import store
 from qfx.ir.module import Module
-from qfx.ir.signature import Input, Signature, SignatureCodeGen
-from qfx.ir.tree import Tree
 
 _ENUMS = {
     "as_scalar_type": private.pt2_enums("DTYPE"),

@@ -20,13 +20,14 @@ from qfx.formats import checksum, codec, limits
 from qfx.formats.atomic import PathLike, check_exists, replacing
 from qfx.formats.limits import MAX_FILE_BYTES, MAX_HEADER_BYTES, PastLimit
 from qfx.formats.mapped import MappedFile
-from qfx.ir import private, qdq
-from qfx.ir.annotations import reason_of, set_reason
+from qfx.ir import private
+from qfx.ir.analysis.origin import describe, modules_of, name_of
+from qfx.ir.calls.signature import Signature, SignatureCodeGen
 from qfx.ir.edit import attribute, operand, store
 from qfx.ir.module import Module, device_of
-from qfx.ir.origin import describe, modules_of, name_of
-from qfx.ir.reasons import SMOOTHING, Cause, Reason
-from qfx.ir.signature import Signature, SignatureCodeGen
+from qfx.ir.numbers import qdq
+from qfx.ir.numbers.annotations import reason_of, set_reason
+from qfx.ir.numbers.reasons import SMOOTHING, Cause, Reason
 from qfx.ir.state import State
 from qfx.ir.verify import verify
 

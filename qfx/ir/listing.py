@@ -6,10 +6,10 @@ from collections.abc import Iterator
 import torch
 from torch.fx import GraphModule, Node
 
-from qfx.ir.annotations import Group, annotation_of, groups_of, reason_of
+from qfx.ir.analysis.origin import op_name
 from qfx.ir.edit import parameter_names, value_of
-from qfx.ir.origin import op_name
-from qfx.ir.spec import Spec
+from qfx.ir.numbers.annotations import Group, annotation_of, groups_of, reason_of
+from qfx.ir.numbers.spec import Spec
 
 
 def listing(graph: GraphModule) -> list[str]:

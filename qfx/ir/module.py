@@ -13,24 +13,24 @@ from torch.fx.graph import PythonCode
 from torch.fx.node import map_aggregate
 
 from qfx.errors import Error
-from qfx.ir import nan, private, qdq, shapes
-from qfx.ir.conditions import Condition
+from qfx.ir import private
+from qfx.ir.analysis import nan, shapes
+from qfx.ir.calls.conditions import Condition
+from qfx.ir.calls.interface import Interface
+from qfx.ir.calls.signature import Input, Signature, SignatureCodeGen
 from qfx.ir.edit import attribute, is_float, nodes_in, value_of
-from qfx.ir.interface import Interface
+from qfx.ir.numbers import qdq
 from qfx.ir.private import tree_leaves
 from qfx.ir.run import Interpreted
-from qfx.ir.signature import Input, Signature, SignatureCodeGen
 from qfx.ir.state import State
 from qfx.ir.types import Anything, Runtime
 
 _QPARAMS = "activation_qparams"
-_code_numbers = itertools.count()
+_revisions = itertools.count()
 
 
 class Module(GraphModule):
     """A graph of functional ATen ops behind the signature of the model that it came from."""
-
-    _code_number = "none"
 
     @property
     def signature(self) -> Signature:
@@ -40,7 +40,7 @@ class Module(GraphModule):
 
     def recompile(self) -> PythonCode:
         """Also give `forward` the model's parameters, to which export matches `dynamic_shapes`."""
-        code, self._code_number = super().recompile(), f"{next(_code_numbers)}"
+        code, self.qfx_revision = super().recompile(), str(next(_revisions))
         if isinstance(private.codegen_of(self.graph), SignatureCodeGen):
             vars(type(self).forward)["__signature__"] = self.signature.of_forward()
             if self.signature.interface:  # Each GraphModule has a class of its own.
@@ -67,8 +67,7 @@ class Module(GraphModule):
         if private.any_autocast() and self.signature.own_dtypes:
             with private.no_autocast():
                 return self(*args, **kwargs)
-        # Dynamo does not notice a new `forward` that it has inlined, but it does a new number.
-        if self._code_number and not torch.compiler.is_compiling():
+        if not torch.compiler.is_compiling():
             self.check_file()
             has_nan = any(map(_has_nan, tree_leaves((args, kwargs))))
             if has_nan and nan.keep_nan(keeping := self.sharing_weights()):

@@ -61,6 +61,11 @@ def schema(op: object) -> Handle:
     return getattr(op, "_schema", None)
 
 
+def name_of(op: Op) -> str:
+    """Without its namespace and its overload."""
+    return op._opname
+
+
 def codegen_of(graph: Graph) -> CodeGen:
     return graph._codegen
 

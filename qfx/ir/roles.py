@@ -7,7 +7,7 @@ import torch
 from torch.fx import Node
 
 from qfx.errors import Error
-from qfx.ir import work
+from qfx.ir.analysis import work
 from qfx.ir.edit import op_of, value_of
 from qfx.ir.spelling import nearest
 

@@ -5,7 +5,7 @@ from typing import Generic, TypeVar, cast
 
 from torch.fx import GraphModule
 
-from qfx.ir.target import Rules, Target
+from qfx.ir.numbers.target import Rules, Target
 
 T = TypeVar("T")
 

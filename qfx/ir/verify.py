@@ -4,11 +4,12 @@ import torch
 from torch.fx import GraphModule, Node
 
 from qfx.errors import Error, summary
-from qfx.ir import qdq, shapes
-from qfx.ir.annotations import annotation_of
+from qfx.ir.analysis import shapes
+from qfx.ir.analysis.origin import describe
 from qfx.ir.edit import are_floats, value_of
-from qfx.ir.grid import Grid
-from qfx.ir.origin import describe
+from qfx.ir.numbers import qdq
+from qfx.ir.numbers.annotations import annotation_of
+from qfx.ir.numbers.grid import Grid
 
 
 def verify(graph: GraphModule, *, afresh: bool = False) -> None:

@@ -1,8 +1,8 @@
 """Observers: statistics in, scale and zero point out. They know nothing of graphs."""
 
 from qfx.errors import Error
-from qfx.ir.annotations import Group
-from qfx.ir.spec import Spec
+from qfx.ir.numbers.annotations import Group
+from qfx.ir.numbers.spec import Spec
 from qfx.observers.base import Dynamic, MinMax, Observer
 from qfx.observers.foreign import Foreign
 from qfx.observers.histogram import Histogram

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from qfx.errors import Error
-from qfx.ir.compressed import Compressed
-from qfx.ir.grid import Grid
-from qfx.ir.spec import Spec
+from qfx.ir.numbers.compressed import Compressed
+from qfx.ir.numbers.grid import Grid
+from qfx.ir.numbers.spec import Spec
 
 
 class NotFinite(Error):

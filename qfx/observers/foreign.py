@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from qfx.errors import Error
-from qfx.ir.annotations import Group
-from qfx.ir.spec import Spec
+from qfx.ir.numbers.annotations import Group
+from qfx.ir.numbers.spec import Spec
 from qfx.ir.types import Handle
 from qfx.observers.base import Observer
 

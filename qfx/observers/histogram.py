@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qfx.ir.spec import Spec
+from qfx.ir.numbers.spec import Spec
 from qfx.observers.base import Observer
 
 BINS = 2048

@@ -8,7 +8,7 @@ neighbours of the same sign add up to 128 at most, since 255 × 128 = 32640.
 import torch
 from torch import Tensor
 
-from qfx.ir.spec import Spec
+from qfx.ir.numbers.spec import Spec
 from qfx.observers.base import Observer
 
 PAIR_LIMIT = 128

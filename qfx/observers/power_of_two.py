@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from qfx.errors import Error
-from qfx.ir.spec import Spec
+from qfx.ir.numbers.spec import Spec
 from qfx.observers.base import Observer, qparams
 
 _BITS = 14

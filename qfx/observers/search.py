@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from qfx.ir.spec import Spec
+from qfx.ir.numbers.spec import Spec
 from qfx.observers.base import Observer, by_scale, qparams
 
 _AT_ONCE = 2**18  # This many values stay in the cache through all the trials.

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from qfx.errors import Error
-from qfx.ir.spec import Spec
+from qfx.ir.numbers.spec import Spec
 from qfx.observers.base import Observer, in_memory_order
 
 # A bin is a float32's exponent and the top 4 bits of its mantissa, which is 4% wide on average.

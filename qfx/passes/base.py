@@ -8,10 +8,11 @@ from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassResult
 
 from qfx.errors import Error, warn
-from qfx.ir import qdq, shapes
-from qfx.ir.annotations import annotation_of, by_hand
+from qfx.ir.analysis import shapes
+from qfx.ir.analysis.origin import describe
 from qfx.ir.edit import attribute, prune
-from qfx.ir.origin import describe
+from qfx.ir.numbers import qdq
+from qfx.ir.numbers.annotations import annotation_of, by_hand
 from qfx.ir.state import State
 from qfx.observers import Observer
 

@@ -12,9 +12,9 @@ from torch.fx.node import map_arg
 
 from qfx.data.batches import Batches, blaming
 from qfx.errors import Error, progress
+from qfx.ir.analysis.shapes import example_shape
 from qfx.ir.edit import attribute, operand, value_of
 from qfx.ir.module import Module
-from qfx.ir.shapes import example_shape
 from qfx.ir.types import Runtime
 
 _MOST_BYTES = 2**30

@@ -12,8 +12,8 @@ from torch.fx import GraphModule
 from torch.fx.passes.infra.pass_base import PassResult
 
 from qfx.errors import Error, progress
-from qfx.ir.annotations import by_hand
 from qfx.ir.listing import listing
+from qfx.ir.numbers.annotations import by_hand
 from qfx.ir.verify import verify
 from qfx.passes.base import Pass, check_kept
 

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from qfx.data.calls import Call
 from qfx.errors import Error
+from qfx.ir.calls.tree import Tree, tensors_in
 from qfx.ir.private import uncompiled
-from qfx.ir.tree import Tree, tensors_in
 from qfx.ir.types import Function, Runtime
 from qfx.report.noise import DIFFERENT_SHAPES, Noise
 

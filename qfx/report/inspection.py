@@ -15,18 +15,18 @@ from qfx.engines import Lowered
 from qfx.engines.base import Kernels
 from qfx.engines.plan import specialize
 from qfx.engines.wrappers.tuned import engine_of
-from qfx.ir import fused, qdq
-from qfx.ir.annotations import reason_of
+from qfx.ir.analysis.origin import name_of, op_name
+from qfx.ir.analysis.shapes import example_shape
+from qfx.ir.analysis.work import bodies_of, is_unknown
 from qfx.ir.edit import nodes_in, operand, value_of
-from qfx.ir.formats import format_of
-from qfx.ir.layers import has_quantized_scores, is_compressed_layer
 from qfx.ir.module import device_of
-from qfx.ir.origin import name_of, op_name
+from qfx.ir.numbers import fused, qdq
+from qfx.ir.numbers.annotations import reason_of
+from qfx.ir.numbers.formats import format_of
+from qfx.ir.numbers.layers import has_quantized_scores, is_compressed_layer
 from qfx.ir.partial import Partial
 from qfx.ir.roles import is_lookup, multiply_adds, role_of
-from qfx.ir.shapes import example_shape
 from qfx.ir.state import State
-from qfx.ir.work import bodies_of, is_unknown
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,17 +10,17 @@ from torch.fx import Node
 
 from qfx.capturing.model import capture
 from qfx.data.calls import Call
-from qfx.ir import qdq
-from qfx.ir.annotations import reason_of
+from qfx.ir.analysis.origin import name_of, op_name
+from qfx.ir.analysis.shapes import example_shape
 from qfx.ir.edit import is_mutation, nodes_in, operand, reachable, results_of
-from qfx.ir.grid import Grid
-from qfx.ir.layers import is_compressed_layer, is_quantized_layer
 from qfx.ir.module import Module
-from qfx.ir.origin import name_of, op_name
-from qfx.ir.reasons import SMOOTHING
+from qfx.ir.numbers import qdq
+from qfx.ir.numbers.annotations import reason_of
+from qfx.ir.numbers.grid import Grid
+from qfx.ir.numbers.layers import is_compressed_layer, is_quantized_layer
+from qfx.ir.numbers.reasons import SMOOTHING
 from qfx.ir.roles import multiply_adds
 from qfx.ir.run import run
-from qfx.ir.shapes import example_shape
 from qfx.ir.state import State
 from qfx.ir.types import Function
 from qfx.passes import Pipeline

@@ -11,7 +11,7 @@ from qfx.capturing.eval_mode import evaluating
 from qfx.data.batches import Batches, blaming
 from qfx.data.calls import Call
 from qfx.errors import Error
-from qfx.ir.tree import tensors_in
+from qfx.ir.calls.tree import tensors_in
 
 DIFFERENT_SHAPES = "The two models' outputs differ in shape. Pass a model and its copy."
 

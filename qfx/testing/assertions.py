@@ -11,9 +11,9 @@ from torch.fx import GraphModule, Node
 
 from qfx import api
 from qfx.data.batches import Batches, Call
-from qfx.ir import qdq
+from qfx.ir.analysis.origin import describe
 from qfx.ir.edit import attribute, nodes_in
-from qfx.ir.origin import describe
+from qfx.ir.numbers import qdq
 from qfx.passes import Pipeline
 from qfx.testing.trace import distance, first_difference, magnitude, outputs_of, trace
 

@@ -12,12 +12,12 @@ from qfx import api
 from qfx.capturing.foreign import adopt
 from qfx.data.batches import Batches, Call
 from qfx.engines import Engine, Lowered
-from qfx.ir import qdq
+from qfx.ir.analysis.origin import describe
+from qfx.ir.calls.signature import SignatureCodeGen
+from qfx.ir.calls.tree import Tree
 from qfx.ir.edit import arguments, constant_of, is_float, nodes_in, operand
 from qfx.ir.module import Module
-from qfx.ir.origin import describe
-from qfx.ir.signature import SignatureCodeGen
-from qfx.ir.tree import Tree
+from qfx.ir.numbers import qdq
 from qfx.ir.types import Anything
 from qfx.testing.trace import distance, magnitude, outputs_of, trace
 

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from torch import Tensor, nn
 
 from qfx.errors import Error
-from qfx.ir.formats import FLOAT8, INT4, UINT4
-from qfx.ir.origin import Pattern
-from qfx.ir.spec import Spec
+from qfx.ir.analysis.origin import Pattern
+from qfx.ir.numbers.formats import FLOAT8, INT4, UINT4
+from qfx.ir.numbers.spec import Spec
 from qfx.ir.types import Anything, Handle
 from qfx.targets import Target, get_target
 from qfx.testing.draft import IMPORTS, Draft

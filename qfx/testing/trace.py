@@ -8,10 +8,10 @@ from torch.fx import GraphModule, Node
 
 from qfx.capturing.eval_mode import evaluating
 from qfx.data.batches import Call
+from qfx.ir.calls.tree import tensors_in
 from qfx.ir.edit import value_of
 from qfx.ir.module import Module
 from qfx.ir.run import run
-from qfx.ir.tree import tensors_in
 from qfx.ir.types import Function, Runtime
 
 Edit = Callable[[Node, Runtime], object]

@@ -9,7 +9,7 @@ import transformers as hf
 
 import qfx
 from qfx.engines import padding
-from qfx.ir.interface import Padding
+from qfx.ir.calls.interface import Padding
 from tests.bridges.language_models import batch_of, graph_of, model_of, tokens
 from tests.bridges.test_transformers import assert_close, generated, lowered, reloaded
 from tests.models import sqnr

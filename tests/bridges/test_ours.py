@@ -14,7 +14,7 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_qat_pt
 
 import qfx
 from qfx import testing as T
-from qfx.ir import qdq
+from qfx.ir.numbers import qdq
 from tests.models import Function, count, images, residual, sqnr
 from tests.testing.engines import NO_KERNEL, TARGETS, UNREACHED, engines_for
 from tests.testing.profile import examples

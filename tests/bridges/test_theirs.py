@@ -15,7 +15,7 @@ from torchao.testing.pt2e import _xnnpack_quantizer as xnn
 
 import qfx
 from qfx import testing as T
-from qfx.ir import qdq
+from qfx.ir.numbers import qdq
 from qfx.passes.quantize.annotate import NothingToQuantize
 from tests.bridges.quantizers import DRAWN, EVERY_SPEC, KEY, MAKERS, Own, xnnpack
 from tests.models import Function, count, images, residual, sqnr, with_statistics

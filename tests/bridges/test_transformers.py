@@ -14,8 +14,8 @@ import qfx
 from qfx.engines.onnx.openvino import OpenVINO
 from qfx.engines.onnx.openvino.engine import Program
 from qfx.engines.plans import Plans
+from qfx.ir.calls.tree import tensors_in
 from qfx.ir.state import State
-from qfx.ir.tree import tensors_in
 from tests.bridges.language_models import (
     LIMIT,
     WORDS,

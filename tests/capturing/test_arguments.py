@@ -13,7 +13,7 @@ import transformers
 from torch import nn
 
 import qfx
-from qfx.ir.tree import tensors_in
+from qfx.ir.calls.tree import tensors_in
 from tests.models import sqnr
 
 Pair = collections.namedtuple("Pair", "keys values")

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import qfx
-from qfx.ir.tree import tensors_in
+from qfx.ir.calls.tree import tensors_in
 from tests.models import Function, sqnr
 
 

@@ -2,6 +2,10 @@
 
 import builtins
 import concurrent.futures
+import inspect
+import logging
+import sys
+import threading
 
 import pytest
 import torch
@@ -108,3 +112,21 @@ def test_a_branch_on_a_size_of_one_is_kept_on_any_axis(function, condition):
     assert torch.equal(graph(x[:1, :2, :3]), model(x[:1, :2, :3]))
     with pytest.raises(qfx.Error, match=condition):
         graph(x[:, :1, :1])
+
+
+def test_capture_leaves_other_threads_their_len_their_logs_and_their_stderr(caplog, capsys):
+    seen = []
+
+    def elsewhere():
+        seen.append(inspect.isbuiltin(builtins.len))
+        logging.getLogger("other").warning("logged")
+        print("printed", file=sys.stderr)
+
+    def forward(x):
+        (thread := threading.Thread(target=elsewhere)).start()
+        thread.join()
+        return x.view(len(x), -1)
+
+    graph = qfx.capture(Function(forward), torch.randn(2, 3, 4))
+    assert graph(torch.randn(5, 3, 4)).shape == (5, 12) and "len" not in globals() and all(seen)
+    assert caplog.messages.count("logged") == capsys.readouterr().err.count("printed") == len(seen)

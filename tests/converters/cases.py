@@ -202,7 +202,7 @@ with torch.random.fork_rng():
     })  # fmt: skip
 
     # These make large networks, or need what TensorRT lacks. CI runs them on one engine, and
-    # `bench/ops.py` runs their ops on all.
+    # `bench/coverage/ops.py` runs their ops on all.
     SELDOM = _rows({
         "bags": (_bags, ROW, torch.randn(4, 3)),
         "functions": (lambda x: [*(f(x.tanh() * 0.9) for f in (torch.tan, torch.asin, torch.acos, torch.atan, torch.sinh, torch.cosh, torch.asinh, torch.atanh, torch.log1p, torch.expm1, torch.sign, torch.signbit, torch.isnan)), *(f(x.abs() + 1) for f in (torch.acosh, torch.log2, torch.log10)), (x * 3).trunc(), x.atan2(x.flip(1)), x % 0.3, x.fmod(0.3), x.fmod(x.flip(1)), aten.remainder.Scalar_Tensor(7, _ids(x) + 2), x[0].prod(), x.prod(1), x.cumprod(1), *torch.var_mean(x, 1, correction=1)], ROW),

@@ -6,8 +6,8 @@ import functools
 import torch
 
 import qfx
-from qfx.ir import qdq
-from qfx.ir.tree import tensors_in
+from qfx.ir.calls.tree import tensors_in
+from qfx.ir.numbers import qdq
 from tests.converters.cases import FLOAT, LAYERS, NETWORKS, SELDOM
 from tests.models import sqnr
 

@@ -35,7 +35,16 @@ def test_seldom_case_agrees_with_the_model(name):
 def test_seeded_samples_of_pytorchs_database_run_rightly(tmp_path):
     """In a new process, as importing the database freezes PyTorch's global flags."""
     file = tmp_path / "results"
-    command = [sys.executable, "-m", "bench.ops", *EVERYDAY, "--most", "2", "--results", file]
+    command = [
+        sys.executable,
+        "-m",
+        "bench.coverage.ops",
+        *EVERYDAY,
+        "--most",
+        "2",
+        "--results",
+        file,
+    ]
     subprocess.run(command, cwd=Path(__file__).parents[2], check=True, capture_output=True)
     found = [json.loads(line) for line in file.read_text().splitlines()]
     assert len(found) == 2 * len(EVERYDAY)

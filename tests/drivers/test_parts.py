@@ -10,7 +10,7 @@ from torchvision import models
 from torchvision.models import detection
 
 import qfx
-from bench.zoo import as_if_trained
+from bench.coverage.zoo import as_if_trained
 from qfx.testing import assert_same_outputs
 from tests.models import images, sqnr
 

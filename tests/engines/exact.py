@@ -3,8 +3,8 @@
 import copy
 import math
 
-from qfx.ir import qdq
 from qfx.ir.edit import constant_of
+from qfx.ir.numbers import qdq
 from qfx.ir.roles import WEIGHTED, role_of
 
 

@@ -57,7 +57,7 @@ def simplified(program, optimize=False):
 
 
 def fused(path):
-    """A saved program's instructions after pointwise fusion, as `bench.launches` reads them."""
+    """A saved program's instructions after pointwise fusion, as `bench.gpu.launches` reads them."""
     with tempfile.TemporaryDirectory() as folder:
         listing = Path(folder, "kernels")
         assert _passes().fuse(bytes(path), bytes(listing)) == 0

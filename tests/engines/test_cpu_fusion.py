@@ -11,8 +11,8 @@ from torch import nn
 import qfx
 from qfx.engines.onnx.openvino import OpenVINO
 from qfx.engines.wrappers.bound import runner_of
-from qfx.ir import qdq
-from qfx.ir.layers import has_quantized_scores
+from qfx.ir.numbers import qdq
+from qfx.ir.numbers.layers import has_quantized_scores
 from qfx.targets import host_saturates
 from qfx.testing import assert_engine_agrees
 from tests.models import Function, sqnr

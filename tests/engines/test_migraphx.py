@@ -8,12 +8,12 @@ import torchvision
 from torch import nn
 
 import qfx
-from bench.zoo import as_if_trained
+from bench.coverage.zoo import as_if_trained
 from qfx.engines.migraphx import engine as migraphx
 from qfx.engines.migraphx.binding import Program, hip_runtimes
 from qfx.engines.migraphx.runner import Runner
 from qfx.engines.wrappers.bound import runner_of
-from qfx.ir import qdq
+from qfx.ir.numbers import qdq
 from tests.engines.exact import without_float_error
 from tests.engines.migraphx_library import needed, products
 from tests.models import Function, images, residual, sqnr

@@ -9,8 +9,8 @@ from torch import nn
 
 import qfx
 from qfx.engines.migraphx.engine import MIGraphX
-from qfx.ir import qdq
-from qfx.ir.tree import tensors_in
+from qfx.ir.calls.tree import tensors_in
+from qfx.ir.numbers import qdq
 from tests.converters import harness
 from tests.engines.migraphx_library import AsForGpu, needed, products
 from tests.models import Function, Residual, sqnr, with_statistics

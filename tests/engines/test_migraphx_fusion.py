@@ -14,7 +14,7 @@ from torchvision.models.mobilenetv2 import InvertedResidual
 from torchvision.models.resnet import BasicBlock
 
 import qfx
-from bench.launches import count, with_biases
+from bench.gpu.launches import count, with_biases
 from tests.engines.exact import without_float_error
 from tests.engines.migraphx_library import AsForGpu, needed
 from tests.models import Function
@@ -56,7 +56,7 @@ def cnn(name):
 )
 def test_each_convolution_has_one_pointwise_kernel_and_that_writes_int8(name, precision):
     model, graph = cnn(name)
-    first, *between, last = kernels = count(graph, None, precision)
+    first, *between, last = kernels = count(graph, precision)
     convs = sum(isinstance(layer, nn.Conv2d) for layer in model.modules())
     ops = collections.Counter(kernel.op for kernel in kernels)
     assert (first.fused, last.type) == (("quantizelinear",), "float_type")
@@ -74,7 +74,7 @@ def test_the_gpus_rewrites_round_wherever_the_graph_does(name):
 
 def test_a_residual_that_stays_in_float_is_written_once():
     model = nn.Sequential(conv(3, 4), nn.ReLU(), BasicBlock(4, 4))
-    kernels = count(quantized(model, torch.randn(2, 3, 8, 8)), None)
+    kernels = count(quantized(model, torch.randn(2, 3, 8, 8)))
     assert "tuple_type" not in [kernel.type for kernel in kernels]
 
 
@@ -87,7 +87,7 @@ def test_a_residual_that_stays_in_float_is_written_once():
 )
 def test_a_convolution_before_a_float_concat_or_reduction_keeps_its_pointwise_kernel(function):
     model = Function(function, conv(3, 4), conv(3, 4, 3))
-    kernels = count(quantized(model, torch.randn(2, 3, 8, 8)), None)
+    kernels = count(quantized(model, torch.randn(2, 3, 8, 8)))
     ends = [kernel.type for kernel in kernels if "dequantizelinear" in kernel.fused]
     assert ends == ["half_type"] * 2
 
@@ -112,7 +112,7 @@ def test_attention_is_one_kernel_between_int8_layers(name):
         return after(ATTENTIONS[name](q, k, v, mask).transpose(1, 2).flatten(2))
 
     model = Function(block, nn.Linear(8, 24), nn.Linear(8, 8))
-    kernels = count(quantized(model, torch.randn(2, 16, 8)), None)
+    kernels = count(quantized(model, torch.randn(2, 16, 8)))
     products = [kernel.op for kernel in kernels if "dot" in kernel.op or "dot" in kernel.fused]
     assert products == ["quant_dot", "group", "quant_dot"]
 
@@ -126,7 +126,7 @@ def test_an_encoder_that_is_read_at_one_token_has_no_more_products_or_norms_than
 
     layers = [nn.Linear(8, 8) if i % 5 < 4 else nn.LayerNorm(8) for i in range(10)]
     model, x = Function(classify, *layers), torch.randn(2, 6, 8)
-    kernels = count(quantized(model, x), None)
+    kernels = count(quantized(model, x))
     ops = collections.Counter(kernel.op for kernel in kernels)
     assert (ops["quant_dot"], ops["group"], ops["fused_reduce"]) == (4, 2, 2)
     # Any other pointwise kernel would be a part of a layer norm that was left outside it.

@@ -7,7 +7,7 @@ from torch import nn
 
 import qfx
 from qfx.engines.safeguards import integers
-from qfx.ir.origin import op_name
+from qfx.ir.analysis.origin import op_name
 from tests.models import Function, images, residual, sqnr
 from tests.testing.engines import TARGETS, DynamicOpenVINO, engines_for
 

@@ -5,7 +5,7 @@ from torch import nn
 
 import qfx
 from qfx.engines.tensorrt import binding as tensorrt_library
-from qfx.ir import qdq
+from qfx.ir.numbers import qdq
 from tests.converters import harness
 from tests.engines.tensorrt_engines import needs_tensorrt, on_both
 from tests.models import Function, sqnr

@@ -8,10 +8,10 @@ import torchvision
 from torch import nn
 
 import qfx
-from bench import zoo
+from bench.coverage import zoo
 from qfx.engines.wrappers.bound import runner_of
-from qfx.ir import qdq
 from qfx.ir.edit import constant_of
+from qfx.ir.numbers import qdq
 from tests.engines.exact import without_float_error
 from tests.engines.tensorrt_engines import needs_tensorrt, network_of, on_both
 from tests.engines.tensorrt_interpreter import layers, operands

@@ -1,4 +1,4 @@
-"""A few of ONNX's own node tests. `bench/onnx_nodes.py` runs them all."""
+"""A few of ONNX's own node tests. `bench/coverage/onnx_nodes.py` runs them all."""
 
 import importlib
 import random
@@ -8,8 +8,8 @@ import warnings
 import pytest
 from onnx.backend.test.case import node
 
-from bench import onnx_models
-from bench.onnx_nodes import judge
+from bench.coverage import onnx_models
+from bench.coverage.onnx_nodes import judge
 
 READ = [
     "convtranspose", "gathernd", "gemm", "logsoftmax", "lrn", "lstm", "pad", "reduce_log_sum_exp",

@@ -21,8 +21,8 @@ import qfx
 from qfx.formats import checksum
 from qfx.formats import qfx_file as saved
 from qfx.formats.pt2 import read_pt2
-from qfx.ir.annotations import reason_of
-from qfx.ir.reasons import Cause
+from qfx.ir.numbers.annotations import reason_of
+from qfx.ir.numbers.reasons import Cause
 from qfx.ir.state import State
 from tests.converters import harness
 from tests.models import Function, images, residual, sqnr

@@ -10,8 +10,8 @@ from onnx.reference import ReferenceEvaluator
 from torchao.quantization import quant_primitives as torchao
 
 import qfx
-from qfx.ir.formats import FLOAT8, format_of
-from qfx.ir.grid import Grid
+from qfx.ir.numbers.formats import FLOAT8, format_of
+from qfx.ir.numbers.grid import Grid
 from qfx.observers import make_observer
 from tests.testing.profile import examples
 

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 import qfx
 from qfx import passes
-from qfx.ir import qdq
+from qfx.ir.numbers import qdq
 from qfx.ir.roles import ROLES
 from tests.models import Function, sqnr
 

@@ -10,8 +10,8 @@ from torch import nn
 
 import qfx
 from qfx import passes as P
-from qfx.ir import qdq
-from qfx.ir.origin import op_name
+from qfx.ir.analysis.origin import op_name
+from qfx.ir.numbers import qdq
 from qfx.testing import assert_keeps_function
 from tests.models import Function, sqnr
 

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import qfx
-from qfx.ir import qdq
+from qfx.ir.numbers import qdq
 from tests.models import Function
 
 CASES = {

@@ -14,7 +14,7 @@ import qfx
 from qfx import testing as T
 from qfx.converters import build
 from qfx.engines.migraphx.engine import MIGraphX
-from qfx.ir.formats import FLOAT8
+from qfx.ir.numbers.formats import FLOAT8
 from tests.engines import migraphx_library, tensorrt_engines, tensorrt_interpreter
 from tests.models import Function, images, residual, sqnr
 

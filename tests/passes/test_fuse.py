@@ -7,7 +7,7 @@ from torch import nn
 
 import qfx
 from qfx import passes as P
-from qfx.ir import fused, qdq
+from qfx.ir.numbers import fused, qdq
 from qfx.passes.fuse.recode import recode, without_negative_zero
 from tests.models import Function, count, images, residual, sqnr
 

@@ -8,9 +8,9 @@ from torch import nn
 from torch.nn import functional
 
 import qfx
-from bench import npu_rules
-from qfx.ir import qdq
-from qfx.ir.spec import Spec
+from bench.accuracy import npu_rules
+from qfx.ir.numbers import qdq
+from qfx.ir.numbers.spec import Spec
 from qfx.observers import make_observer
 from qfx.targets import get_target
 from tests.models import Function, count, residual, sqnr, with_statistics

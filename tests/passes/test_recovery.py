@@ -9,8 +9,8 @@ from torch import nn
 
 import qfx
 from qfx import passes as P
-from qfx.ir import qdq
 from qfx.ir.edit import constant_of
+from qfx.ir.numbers import qdq
 from tests.models import Function, images, residual, sqnr
 
 VNNI = qfx.get_target("cpu-vnni")

@@ -11,7 +11,7 @@ from torch import nn
 
 import qfx
 from qfx import passes as P
-from qfx.ir import qdq
+from qfx.ir.numbers import qdq
 from qfx.testing import fx_reference, torchao_reference
 from tests.models import count, images, with_statistics
 

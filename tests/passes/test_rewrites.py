@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import qfx
 from qfx import passes as P
-from qfx.ir.origin import op_name
+from qfx.ir.analysis.origin import op_name
 from qfx.ir.roles import role_of
 from qfx.ir.state import State
 from qfx.testing import assert_keeps_function

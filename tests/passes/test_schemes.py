@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 import qfx
-from qfx.ir import qdq
-from qfx.ir.spec import Spec
+from qfx.ir.numbers import qdq
+from qfx.ir.numbers.spec import Spec
 from qfx.targets import get_target
 from tests.models import Function, count, residual, sqnr
 

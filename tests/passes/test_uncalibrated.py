@@ -8,7 +8,7 @@ from torch import nn
 
 import qfx
 from qfx import testing
-from qfx.ir import qdq
+from qfx.ir.numbers import qdq
 from tests.models import Function, sqnr
 from tests.passes.test_by_hand import stepwise
 

@@ -13,8 +13,8 @@ import qfx
 from qfx import passes as P
 from qfx import testing as T
 from qfx.converters.table import CONVERTERS
-from qfx.ir import qdq
 from qfx.ir.edit import add_call
+from qfx.ir.numbers import qdq
 from tests.models import images, residual
 
 aten = torch.ops.aten

@@ -14,7 +14,7 @@ import qfx
 from qfx import passes as P
 from qfx import testing as T
 from qfx.data.batches import ShapeMismatch
-from qfx.ir.tree import tensors_in
+from qfx.ir.calls.tree import tensors_in
 from qfx.passes.quantize.annotate import NothingToQuantize
 from tests.testing.engines import (
     NO_KERNEL,

@@ -22,7 +22,7 @@ from qfx.capturing.flat import Flat
 from qfx.data.calls import Call
 from qfx.engines.padding import is_hidden
 from qfx.errors import Error, summary, warn
-from qfx.ir.interface import Padding
+from qfx.ir.calls.interface import Padding
 from qfx.ir.module import Module
 from qfx.ir.private import uncompiled
 from qfx.ir.state import State

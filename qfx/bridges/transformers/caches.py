@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers import DynamicCache, DynamicLayer, PreTrainedModel
 
 from qfx.errors import Error
-from qfx.ir.cache import Cache
+from qfx.ir.calls.cache import Cache
 from qfx.ir.types import Anything
 
 NAMES = ("cache", "past_key_values")

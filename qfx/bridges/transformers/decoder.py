@@ -18,8 +18,8 @@ from qfx.bridges.transformers import caches
 from qfx.bridges.transformers.model import Model, check_not_packed
 from qfx.errors import Error
 from qfx.ir import private
-from qfx.ir.cache import Cache
-from qfx.ir.signature import Input, Signature
+from qfx.ir.calls.cache import Cache
+from qfx.ir.calls.signature import Input, Signature
 from qfx.ir.types import Anything, Function
 
 PAST_MASK, KEPT, CACHE = "past_mask", "logits_to_keep", "cache"

@@ -14,7 +14,7 @@ from qfx.bridges.transformers import caches
 from qfx.capturing.eval_mode import evaluating
 from qfx.capturing.failure import quiet
 from qfx.capturing.model import close, tolerance_for
-from qfx.ir.tree import tensors_in
+from qfx.ir.calls.tree import tensors_in
 from qfx.ir.types import Anything
 
 Rule = Callable[[Tensor, Tensor, int, int], Tensor]

@@ -14,11 +14,11 @@ from qfx.bridges.transformers.defaults import RULES, USUAL, padding_token
 from qfx.bridges.transformers.facts import SETTINGS, Facts
 from qfx.errors import Error
 from qfx.ir import private
-from qfx.ir.cache import Cache
+from qfx.ir.calls.cache import Cache
+from qfx.ir.calls.interface import Interface, Padding
+from qfx.ir.calls.signature import Signature
 from qfx.ir.edit import value_of
-from qfx.ir.interface import Interface, Padding
 from qfx.ir.module import Module, device_of
-from qfx.ir.signature import Signature
 from qfx.ir.types import Anything, Function
 
 # What the library's callers pass to any model, and what it means to leave each out.

@@ -17,9 +17,9 @@ from qfx.bridges.transformers.decoder import Decoder
 from qfx.bridges.transformers.model import Model, graph_of
 from qfx.engines import Lowered
 from qfx.errors import Error
-from qfx.ir import stages
+from qfx.ir.calls import stages
+from qfx.ir.calls.signature import Signature
 from qfx.ir.edit import results_of
-from qfx.ir.signature import Signature
 from qfx.ir.types import Anything, Function
 
 _HIDDEN, _CROSS, _FIXED, _MASK = "encoder_last_hidden_state", "cross", "fixed", "attention_mask"

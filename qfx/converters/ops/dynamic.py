@@ -12,7 +12,7 @@ from qfx.converters.builder import Unsupported, Value
 from qfx.converters.network import Network
 from qfx.converters.ops import quantization
 from qfx.converters.table import converter
-from qfx.ir import qdq
+from qfx.ir.numbers import qdq
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)

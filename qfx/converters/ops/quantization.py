@@ -11,9 +11,9 @@ from qfx.converters.builder import Unsupported, Value
 from qfx.converters.network import Network
 from qfx.converters.ops.activations import clip
 from qfx.converters.table import converter
-from qfx.ir import qdq
-from qfx.ir.compressed import Compressed
-from qfx.ir.grid import Grid
+from qfx.ir.numbers import qdq
+from qfx.ir.numbers.compressed import Compressed
+from qfx.ir.numbers.grid import Grid
 
 
 def _grid(rank: int, *args: object) -> Grid:

@@ -13,9 +13,9 @@ from qfx.converters.network import Network, flattened, is_static
 from qfx.converters.ops.functions import log1p
 from qfx.converters.ops.indexing import with_axis
 from qfx.converters.table import converter
-from qfx.ir import qdq
 from qfx.ir.edit import op_of, operand
-from qfx.ir.layers import is_quantized_layer
+from qfx.ir.numbers import qdq
+from qfx.ir.numbers.layers import is_quantized_layer
 from qfx.ir.roles import role_of
 from qfx.ir.types import Runtime
 

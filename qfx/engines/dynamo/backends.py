@@ -24,8 +24,9 @@ from qfx.engines.dynamo.traced import Traced
 from qfx.engines.dynamo.weights import Watch, addresses
 from qfx.engines.wrappers.by_shape import Recent
 from qfx.errors import Error, warn
-from qfx.ir import conditions, private
-from qfx.ir.signature import Signature
+from qfx.ir import private
+from qfx.ir.calls import conditions
+from qfx.ir.calls.signature import Signature
 from qfx.ir.types import Function, Runtime
 from qfx.passes import Pipeline
 from qfx.passes.rewrite import sequences

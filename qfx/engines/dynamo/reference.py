@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.ao.nn.quantized.reference.modules import utils
 
 from qfx.capturing.reference import STORAGE
-from qfx.ir.formats import format_of
+from qfx.ir.numbers.formats import format_of
 
 _SCHEMES = (
     torch.per_tensor_affine,

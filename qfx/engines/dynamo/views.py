@@ -14,7 +14,7 @@ from torch.fx.node import map_arg
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from qfx.ir import private
-from qfx.ir.shapes import example_size
+from qfx.ir.analysis.shapes import example_size
 from qfx.ir.types import Runtime
 
 _MODES = (

@@ -15,10 +15,10 @@ from torch import Tensor
 from qfx.converters.builder import Builder, Size, Value, Window
 from qfx.converters.network import Network, broadcast_shape
 from qfx.engines.migraphx.binding import DTYPES, Handle, Program
-from qfx.ir import blocks
-from qfx.ir.compressed import Compressed
-from qfx.ir.formats import FLOAT8
-from qfx.ir.grid import Grid
+from qfx.ir.numbers import blocks
+from qfx.ir.numbers.compressed import Compressed
+from qfx.ir.numbers.formats import FLOAT8
+from qfx.ir.numbers.grid import Grid
 from qfx.ir.types import Runtime
 
 _RENAMED = {"round": "nearbyint", "eq": "equal", "lt": "less"}

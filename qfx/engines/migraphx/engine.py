@@ -22,10 +22,10 @@ from qfx.engines.wrappers.bound import Bound
 from qfx.engines.wrappers.raced import Raced
 from qfx.errors import EngineFailure, Error, warn
 from qfx.formats.atomic import PathLike
-from qfx.ir import qdq
 from qfx.ir.edit import nodes_in, value_of
-from qfx.ir.grid import Grid
-from qfx.ir.layers import slow_layers
+from qfx.ir.numbers import qdq
+from qfx.ir.numbers.grid import Grid
+from qfx.ir.numbers.layers import slow_layers
 from qfx.ir.roles import role_of
 
 _FLOAT8 = {

@@ -11,9 +11,9 @@ from onnx import TensorProto, helper
 
 from qfx.converters.builder import Builder, Size, Unsupported, Value, Window, output_names
 from qfx.converters.network import Network
-from qfx.ir.compressed import Compressed
-from qfx.ir.formats import FLOAT8, INT4, UINT4, Format
-from qfx.ir.grid import Grid
+from qfx.ir.numbers.compressed import Compressed
+from qfx.ir.numbers.formats import FLOAT8, INT4, UINT4, Format
+from qfx.ir.numbers.grid import Grid
 from qfx.ir.types import Runtime
 
 OPSET, IR_VERSION = 21, 10

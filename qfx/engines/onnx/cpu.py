@@ -19,10 +19,10 @@ from qfx.engines.wrappers.bound import Bound, Runner
 from qfx.engines.wrappers.tuned import Tuned
 from qfx.errors import EngineFailure, Error
 from qfx.formats.atomic import PathLike
-from qfx.ir import qdq
 from qfx.ir.edit import operand, value_of
-from qfx.ir.grid import Grid
-from qfx.ir.layers import slow_layers, why_scores_in_float
+from qfx.ir.numbers import qdq
+from qfx.ir.numbers.grid import Grid
+from qfx.ir.numbers.layers import slow_layers, why_scores_in_float
 from qfx.ir.roles import role_of
 from qfx.ir.types import Anything, Function
 

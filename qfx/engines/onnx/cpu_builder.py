@@ -11,7 +11,7 @@ import torch
 from qfx.converters.builder import Size, Value, Window
 from qfx.converters.network import broadcast_shape
 from qfx.engines.onnx.builder import OnnxBuilder, window_attributes
-from qfx.ir.grid import Grid
+from qfx.ir.numbers.grid import Grid
 from qfx.observers.paired import PAIR_LIMIT, largest_pair
 
 

@@ -18,10 +18,10 @@ from qfx.engines.onnx.names import rename
 from qfx.engines.onnx.onnxruntime_builder import OnnxRuntimeBuilder
 from qfx.errors import Error, warn
 from qfx.formats.atomic import replacing
-from qfx.ir import qdq
 from qfx.ir.module import Module
+from qfx.ir.numbers import qdq
+from qfx.ir.numbers.target import CPU_ENGINES
 from qfx.ir.state import State
-from qfx.ir.target import CPU_ENGINES
 from qfx.targets import host_saturates
 
 _ALIGNMENT = 4096  # So that a reader can map each weight.

@@ -5,8 +5,8 @@ import torch
 from qfx.converters.builder import Value
 from qfx.engines.onnx.builder import OnnxBuilder
 from qfx.engines.onnx.openvino.builder import OpenVinoBuilder
-from qfx.ir.compressed import Compressed
-from qfx.ir.grid import Grid
+from qfx.ir.numbers.compressed import Compressed
+from qfx.ir.numbers.grid import Grid
 
 _NEARLY_ZERO = 2.0**-16  # OpenVINO would drop a zero point of 0.
 

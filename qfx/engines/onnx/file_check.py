@@ -17,12 +17,13 @@ from qfx.engines import precisions, reference
 from qfx.engines.onnx.builder import OnnxBuilder
 from qfx.engines.verify import Rounding, unexplained_sqnr
 from qfx.errors import Error, summary, warn
-from qfx.ir import conditions, qdq
+from qfx.ir.calls import conditions
+from qfx.ir.calls.signature import Input
 from qfx.ir.edit import readers, value_of
-from qfx.ir.grid import Grid
 from qfx.ir.module import Module
+from qfx.ir.numbers import qdq
+from qfx.ir.numbers.grid import Grid
 from qfx.ir.roles import role_of
-from qfx.ir.signature import Input
 from qfx.ir.state import State
 
 

@@ -6,8 +6,8 @@ from collections.abc import Container
 import onnx
 
 from qfx.converters.builder import output_names
-from qfx.ir.signature import Signature
-from qfx.ir.tree import Tree
+from qfx.ir.calls.signature import Signature
+from qfx.ir.calls.tree import Tree
 
 
 def rename(graph: onnx.GraphProto, signature: Signature) -> None:

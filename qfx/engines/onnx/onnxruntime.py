@@ -21,9 +21,9 @@ from qfx.engines.onnx.builder import OnnxBuilder
 from qfx.engines.onnx.cpu import CpuEngine, Weights
 from qfx.engines.onnx.onnxruntime_builder import OnnxRuntimeBuilder, fits_nbits
 from qfx.errors import EngineFailure, Error, require, summary
-from qfx.ir import qdq
 from qfx.ir.edit import arguments, operand, readers, value_of
-from qfx.ir.grid import Grid
+from qfx.ir.numbers import qdq
+from qfx.ir.numbers.grid import Grid
 from qfx.ir.roles import channel_axis, role_of
 from qfx.ir.types import Handle
 from qfx.targets import host_saturates

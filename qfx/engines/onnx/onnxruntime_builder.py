@@ -10,9 +10,9 @@ from qfx.converters.builder import Value, Window
 from qfx.converters.network import Network
 from qfx.engines.onnx.builder import CONTRIB, redirect, window_attributes
 from qfx.engines.onnx.cpu_builder import CpuBuilder, can_saturate, to_unsigned, unsigned
-from qfx.ir.compressed import Compressed
-from qfx.ir.formats import UINT4, format_of
-from qfx.ir.grid import Grid
+from qfx.ir.numbers.compressed import Compressed
+from qfx.ir.numbers.formats import UINT4, format_of
+from qfx.ir.numbers.grid import Grid
 
 _BLOCKS = (16, 32, 64, 128, 256)
 

@@ -9,12 +9,13 @@ from torch.fx import Node
 from qfx.engines.base import Engine
 from qfx.engines.safeguards import indices, integers
 from qfx.engines.wrappers import Program
-from qfx.ir import nan, private
-from qfx.ir.cache import unpacked
+from qfx.ir import private
+from qfx.ir.analysis import nan
+from qfx.ir.analysis.shapes import complete
+from qfx.ir.calls.cache import unpacked
 from qfx.ir.edit import add_call, results_of, value_of
 from qfx.ir.module import Module
 from qfx.ir.run import run
-from qfx.ir.shapes import complete
 from qfx.ir.types import Runtime
 
 aten = torch.ops.aten

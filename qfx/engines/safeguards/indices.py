@@ -10,6 +10,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from qfx.errors import Error, summary
+from qfx.ir.analysis.origin import describe
 from qfx.ir.edit import (
     add_call,
     arguments,
@@ -22,7 +23,6 @@ from qfx.ir.edit import (
     size_at,
     value_of,
 )
-from qfx.ir.origin import describe
 from qfx.ir.roles import is_lookup
 from qfx.ir.types import Function, Runtime
 

@@ -6,7 +6,6 @@ from collections.abc import Collection
 import torch
 from torch.fx import GraphModule, Node
 
-from qfx.ir import qdq
 from qfx.ir.edit import (
     add_call,
     constant_of,
@@ -19,6 +18,7 @@ from qfx.ir.edit import (
     readers,
     value_of,
 )
+from qfx.ir.numbers import qdq
 from qfx.ir.private import tree_leaves
 from qfx.ir.roles import role_of
 from qfx.ir.types import Runtime

@@ -17,9 +17,9 @@ from qfx.converters.builder import Builder, Size, Unsupported, Value, Window, ou
 from qfx.converters.network import Network, combine, is_static
 from qfx.engines.tensorrt import binding as library
 from qfx.errors import Error
-from qfx.ir.compressed import Compressed
-from qfx.ir.formats import INT4
-from qfx.ir.grid import Grid
+from qfx.ir.numbers.compressed import Compressed
+from qfx.ir.numbers.formats import INT4
+from qfx.ir.numbers.grid import Grid
 from qfx.ir.types import Handle
 
 if TYPE_CHECKING:

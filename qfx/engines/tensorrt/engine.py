@@ -29,12 +29,12 @@ from qfx.engines.wrappers.raced import Raced
 from qfx.engines.wrappers.replayed import Replayed
 from qfx.errors import EngineFailure, Error, warn
 from qfx.formats.atomic import PathLike
-from qfx.ir import qdq
+from qfx.ir.analysis.origin import describe
 from qfx.ir.edit import operand, results_of, value_of
-from qfx.ir.grid import Grid
-from qfx.ir.layers import quantized_layers, slow_layers
 from qfx.ir.module import Module
-from qfx.ir.origin import describe
+from qfx.ir.numbers import qdq
+from qfx.ir.numbers.grid import Grid
+from qfx.ir.numbers.layers import quantized_layers, slow_layers
 from qfx.ir.roles import is_product, role_of
 from qfx.ir.types import Handle
 

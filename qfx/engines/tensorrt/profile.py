@@ -11,9 +11,9 @@ from qfx.converters.network import is_static
 from qfx.converters.table import shape_of
 from qfx.engines.sizes import Guards
 from qfx.errors import Error
-from qfx.ir import conditions
+from qfx.ir.calls import conditions
+from qfx.ir.calls.signature import Signature
 from qfx.ir.edit import value_of
-from qfx.ir.signature import Signature
 
 Shape = Sequence[int]
 Request = Sequence[int] | Mapping[str, Sequence[Shape]]

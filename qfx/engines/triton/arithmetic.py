@@ -6,7 +6,7 @@ Inductor takes them in float32 alone, and turns some of their patterns into kern
 import torch
 from torch import Tensor
 
-from qfx.ir import blocks, qdq
+from qfx.ir.numbers import blocks, qdq
 from qfx.ir.types import Function, Runtime
 
 

@@ -16,13 +16,13 @@ from qfx.engines.wrappers.by_shape import ByShape
 from qfx.engines.wrappers.replayed import Replayed
 from qfx.engines.wrappers.writing import Writing, writes_of
 from qfx.errors import Error
-from qfx.ir import qdq
+from qfx.ir.analysis.origin import describe
 from qfx.ir.edit import operand, value_of
-from qfx.ir.formats import FLOAT8
-from qfx.ir.grid import Grid
-from qfx.ir.layers import quantized_layers, slow_layers
 from qfx.ir.module import Module
-from qfx.ir.origin import describe
+from qfx.ir.numbers import qdq
+from qfx.ir.numbers.formats import FLOAT8
+from qfx.ir.numbers.grid import Grid
+from qfx.ir.numbers.layers import quantized_layers, slow_layers
 from qfx.passes.fuse.fuse_layers import why_unfused
 
 

@@ -6,7 +6,7 @@ import math
 import torch
 
 from qfx.engines.triton.gpu import Gpu
-from qfx.ir.fused import Epilogue
+from qfx.ir.numbers.fused import Epilogue
 from qfx.ir.types import Runtime
 
 _CACHED = 2**24  # Weights that stay in a GPU's cache beside the activations.
@@ -46,7 +46,7 @@ class Tile:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Form:
-    """The fields of a `qfx.ir.fused.Layer` or `Attention` that choose code, and fixed sizes.
+    """The fields of a `fused.Layer` or `Attention` that choose code, and fixed sizes.
 
     Attributes:
         types: Of the op's operands, in order. One that is absent has None.

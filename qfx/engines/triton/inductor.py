@@ -12,10 +12,12 @@ from qfx.capturing.model import lock as capture_lock
 from qfx.engines.sizes import Guards
 from qfx.engines.triton import arithmetic, layouts
 from qfx.engines.wrappers import Program
-from qfx.ir import blocks, formats, private, shapes
+from qfx.ir import private
+from qfx.ir.analysis import shapes
+from qfx.ir.calls.signature import Input
 from qfx.ir.edit import attribute, value_of
+from qfx.ir.numbers import blocks, formats
 from qfx.ir.private import FakeTensor
-from qfx.ir.signature import Input
 from qfx.ir.types import Runtime
 
 _USUAL_BATCH = 32  # Inductor sizes its kernels for the example, and they must serve any batch.

@@ -16,7 +16,7 @@ from qfx.engines.triton.kernels.attention import attention
 from qfx.engines.triton.kernels.depthwise import depthwise
 from qfx.engines.triton.kernels.norm import norm
 from qfx.engines.triton.kernels.product import product
-from qfx.ir.fused import Attention, Epilogue, Layer, Norm
+from qfx.ir.numbers.fused import Attention, Epilogue, Layer, Norm
 from qfx.ir.types import Handle, Runtime
 
 Tensors = Sequence[Runtime]

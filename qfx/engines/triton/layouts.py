@@ -15,7 +15,8 @@ from torch.fx import GraphModule, Node
 
 from qfx.engines.triton import ops
 from qfx.engines.triton.jobs import Norms
-from qfx.ir import fused
+from qfx.ir.analysis.origin import op_name
+from qfx.ir.analysis.shapes import inferred
 from qfx.ir.edit import (
     add_call,
     arguments,
@@ -27,10 +28,9 @@ from qfx.ir.edit import (
     replace,
     value_of,
 )
-from qfx.ir.fused import BIAS, SCALE, WEIGHT_ZERO, Layer
-from qfx.ir.origin import op_name
+from qfx.ir.numbers import fused
+from qfx.ir.numbers.fused import BIAS, SCALE, WEIGHT_ZERO, Layer
 from qfx.ir.roles import role_of
-from qfx.ir.shapes import inferred
 from qfx.ir.types import Runtime
 from qfx.passes.fuse.edits import call, constant, only_user, permuted, plain_grid
 from qfx.passes.fuse.epilogues import plain_channels

@@ -19,9 +19,9 @@ from qfx.engines.triton.forms import Form, Tile
 from qfx.engines.triton.gpu import Gpu
 from qfx.engines.triton.jobs import Job, Tensors
 from qfx.errors import Error
+from qfx.ir.analysis.shapes import example_shape
 from qfx.ir.edit import value_of
 from qfx.ir.private import triton_cache_dir
-from qfx.ir.shapes import example_shape
 from qfx.ir.types import Function, Runtime
 
 _KEPT_LAUNCHES = 2**13

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from qfx.engines.triton.jobs import Attend, Depthwise, Job, Normalize, Norms, Product, Tensors
-from qfx.ir import fused
+from qfx.ir.numbers import fused
 from qfx.ir.private import Op
 from qfx.ir.types import Function, Runtime
 

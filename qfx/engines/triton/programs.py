@@ -19,9 +19,9 @@ from qfx.engines.wrappers import Program
 from qfx.engines.wrappers.by_shape import Takes
 from qfx.engines.wrappers.checked import is_recording
 from qfx.errors import EngineFailure, Error, progress, summary
+from qfx.ir.analysis.shapes import inferred
 from qfx.ir.edit import add_call, results_of, value_of
-from qfx.ir.layers import compressed_layers
-from qfx.ir.shapes import inferred
+from qfx.ir.numbers.layers import compressed_layers
 from qfx.passes.fuse.recode import recode, without_negative_zero
 
 

@@ -15,9 +15,9 @@ from qfx.engines import forking
 from qfx.engines.verify import Rounding, is_constant, unexplained_sqnr
 from qfx.engines.wrappers import Program
 from qfx.errors import EngineFailure, warn
-from qfx.ir.cache import unpacked
+from qfx.ir.analysis.origin import describe
+from qfx.ir.calls.cache import unpacked
 from qfx.ir.edit import is_random, value_of
-from qfx.ir.origin import describe
 
 _Key = tuple[Hashable, bool]
 _SHAPES = 3  # A program with dynamic shapes chooses its kernels for each.

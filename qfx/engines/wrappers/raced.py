@@ -13,9 +13,9 @@ from qfx.engines import forking
 from qfx.engines.wrappers import Program
 from qfx.engines.wrappers.checked import is_recording
 from qfx.errors import warn
-from qfx.ir import qdq
 from qfx.ir.edit import add_constant, operand, prune, replace, value_of
-from qfx.ir.layers import known_value
+from qfx.ir.numbers import qdq
+from qfx.ir.numbers.layers import known_value
 
 _LEAST_RATIO, _LEAST_SECONDS = 1.1, 1e-4  # So that noise does not warn.
 

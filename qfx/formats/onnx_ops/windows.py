@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from qfx.formats.onnx_ops.operands import Ints, last_first
-from qfx.ir.formats import format_of
+from qfx.ir.numbers.formats import format_of
 from qfx.ir.types import Function
 
 

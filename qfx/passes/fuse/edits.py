@@ -7,7 +7,9 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import Argument
 
-from qfx.ir import qdq
+from qfx.ir.analysis.mutation import may_alias
+from qfx.ir.analysis.origin import name_of
+from qfx.ir.analysis.shapes import inferred
 from qfx.ir.edit import (
     add_call,
     add_constant,
@@ -19,12 +21,10 @@ from qfx.ir.edit import (
     reachable,
     value_of,
 )
-from qfx.ir.grid import Grid
-from qfx.ir.mutation import may_alias
-from qfx.ir.origin import name_of
-from qfx.ir.pairs import add_parameters, typed
+from qfx.ir.numbers import qdq
+from qfx.ir.numbers.grid import Grid
+from qfx.ir.numbers.pairs import add_parameters, typed
 from qfx.ir.roles import role_of
-from qfx.ir.shapes import inferred
 from qfx.ir.types import Function
 
 aten = torch.ops.aten

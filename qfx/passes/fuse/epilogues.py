@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from qfx.ir import fused, qdq
+from qfx.ir.analysis.shapes import inferred
 from qfx.ir.edit import arguments, constant_of, is_float, op_of, operand, value_of
-from qfx.ir.formats import format_of
-from qfx.ir.fused import BIAS, FACTOR, SCALE, SHIFT
-from qfx.ir.grid import Grid
-from qfx.ir.shapes import inferred
+from qfx.ir.numbers import fused, qdq
+from qfx.ir.numbers.formats import format_of
+from qfx.ir.numbers.fused import BIAS, FACTOR, SCALE, SHIFT
+from qfx.ir.numbers.grid import Grid
 from qfx.ir.types import Runtime
 from qfx.passes.fuse.edits import (
     constant,

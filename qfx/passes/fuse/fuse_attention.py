@@ -5,10 +5,10 @@ import dataclasses
 import torch
 from torch.fx import GraphModule, Node
 
-from qfx.ir import fused
+from qfx.ir.analysis.shapes import example_shape
 from qfx.ir.edit import arguments, is_pure, literal, op_of, operand, replace, value_of
+from qfx.ir.numbers import fused
 from qfx.ir.roles import multiply_adds, role_of
-from qfx.ir.shapes import example_shape
 from qfx.passes.base import Pass
 from qfx.passes.fuse.edits import (
     call,

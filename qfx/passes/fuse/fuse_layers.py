@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from qfx.ir import fused, qdq
+from qfx.ir.analysis.shapes import example_shape, inferred
 from qfx.ir.edit import arguments, operand, prune, replace, size_at, value_of
-from qfx.ir.fused import Layer
-from qfx.ir.grid import Grid
-from qfx.ir.layers import is_compressed_layer, is_quantized_layer, known_value
+from qfx.ir.numbers import fused, qdq
+from qfx.ir.numbers.fused import Layer
+from qfx.ir.numbers.grid import Grid
+from qfx.ir.numbers.layers import is_compressed_layer, is_quantized_layer, known_value
 from qfx.ir.roles import multiply_adds, role_of
-from qfx.ir.shapes import example_shape, inferred
 from qfx.passes.base import Pass
 from qfx.passes.fuse import weights
 from qfx.passes.fuse.edits import call, constant, drop_copies, permuted, plain_grid

@@ -5,8 +5,8 @@ import dataclasses
 import torch
 from torch.fx import GraphModule, Node
 
-from qfx.ir import fused
 from qfx.ir.edit import arguments, constant_of, operand, value_of
+from qfx.ir.numbers import fused
 from qfx.passes.base import Pass
 from qfx.passes.fuse.edits import call, constant, drop_copies, order_of
 from qfx.passes.fuse.epilogues import absorb, ends_in_q, plain_channels

@@ -5,11 +5,11 @@ import dataclasses
 import torch
 from torch.fx import GraphModule, Node
 
-from qfx.ir import qdq
+from qfx.ir.analysis.shapes import inferred
 from qfx.ir.edit import is_float, nodes_in, operand, replace, value_of
-from qfx.ir.grid import Grid
+from qfx.ir.numbers import qdq
+from qfx.ir.numbers.grid import Grid
 from qfx.ir.roles import role_of
-from qfx.ir.shapes import inferred
 from qfx.passes.base import Pass
 from qfx.passes.fuse.edits import call, drop_copies, moves_values, plain_grid, rounded
 

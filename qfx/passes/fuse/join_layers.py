@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from qfx.ir import fused
 from qfx.ir.edit import arguments, constant_of, operand, reachable, replace, value_of
-from qfx.ir.fused import Layer
+from qfx.ir.numbers import fused
+from qfx.ir.numbers.fused import Layer
 from qfx.passes.base import Pass
 from qfx.passes.fuse.edits import call, constant, only_user, order_of
 from qfx.passes.fuse.epilogues import absorb

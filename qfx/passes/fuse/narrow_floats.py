@@ -8,7 +8,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from qfx.errors import Error
-from qfx.ir import fused
+from qfx.ir.analysis.shapes import inferred
 from qfx.ir.edit import (
     add_call,
     arguments,
@@ -19,8 +19,8 @@ from qfx.ir.edit import (
     reachable,
     value_of,
 )
+from qfx.ir.numbers import fused
 from qfx.ir.roles import is_product, role_of
-from qfx.ir.shapes import inferred
 from qfx.passes.base import Pass
 from qfx.passes.fuse.edits import call, constant, moves_values
 

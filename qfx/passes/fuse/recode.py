@@ -6,12 +6,13 @@ from collections.abc import Callable
 import torch
 from torch.fx import GraphModule
 
-from qfx.ir import qdq, shapes
+from qfx.ir.analysis import shapes
+from qfx.ir.analysis.origin import name_of
 from qfx.ir.edit import operand, prune, value_of
-from qfx.ir.grid import Grid
-from qfx.ir.layers import known_value
-from qfx.ir.origin import name_of
-from qfx.ir.pairs import add_dequantize, add_parameters
+from qfx.ir.numbers import qdq
+from qfx.ir.numbers.grid import Grid
+from qfx.ir.numbers.layers import known_value
+from qfx.ir.numbers.pairs import add_dequantize, add_parameters
 from qfx.ir.roles import is_lookup
 from qfx.passes.fuse.edits import rounded
 

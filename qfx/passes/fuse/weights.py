@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.fx import Node
 
 from qfx.ir.edit import arguments, operand, value_of
-from qfx.ir.formats import UINT4, format_of
-from qfx.ir.grid import Grid
-from qfx.ir.layers import known_value
+from qfx.ir.numbers.formats import UINT4, format_of
+from qfx.ir.numbers.grid import Grid
+from qfx.ir.numbers.layers import known_value
 from qfx.ir.roles import channel_axis, role_of
 
 _LEAST_BLOCK = 16

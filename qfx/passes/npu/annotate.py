@@ -6,10 +6,10 @@ from collections.abc import Iterable
 import torch
 from torch.fx import GraphModule, Node
 
-from qfx.ir.annotations import annotate_for_target, annotation_of, by_hand
+from qfx.ir.analysis.masks import masked_scores
+from qfx.ir.analysis.origin import Pattern, select
 from qfx.ir.edit import constant_of, is_float, value_of
-from qfx.ir.masks import masked_scores
-from qfx.ir.origin import Pattern, select
+from qfx.ir.numbers.annotations import annotate_for_target, annotation_of, by_hand
 from qfx.ir.roles import PRODUCTS, role_of
 from qfx.ir.state import State
 from qfx.passes.base import Pass

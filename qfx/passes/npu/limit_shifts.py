@@ -12,9 +12,9 @@ import torch
 from torch.fx import Graph, Node
 
 from qfx.errors import Error
+from qfx.ir.analysis.origin import describe
 from qfx.ir.edit import operand
-from qfx.ir.grid import Grid
-from qfx.ir.origin import describe
+from qfx.ir.numbers.grid import Grid
 from qfx.ir.roles import PRODUCTS, role_of
 
 aten = torch.ops.aten

@@ -10,8 +10,8 @@ import torch
 from torch.fx import GraphModule, Node
 
 from qfx.errors import warn
-from qfx.ir import shapes
-from qfx.ir.annotations import annotation_of
+from qfx.ir.analysis import shapes
+from qfx.ir.analysis.origin import Pattern, describe, name_of, select
 from qfx.ir.edit import (
     add_call,
     add_constant,
@@ -22,7 +22,7 @@ from qfx.ir.edit import (
     op_of,
     value_of,
 )
-from qfx.ir.origin import Pattern, describe, name_of, select
+from qfx.ir.numbers.annotations import annotation_of
 from qfx.ir.roles import role_of
 from qfx.passes.base import Pass
 from qfx.passes.rewrite.fold_batch_norm import statistics_of

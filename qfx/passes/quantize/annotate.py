@@ -8,15 +8,15 @@ import torch
 from torch.fx import GraphModule, Node
 
 from qfx.errors import Error
-from qfx.ir.annotations import annotate_for_target, annotation_of, reason_of, set_reason
+from qfx.ir.analysis.masks import masked_scores
+from qfx.ir.analysis.origin import Pattern
 from qfx.ir.edit import constant_of, is_float, nodes_in, operand, readers, value_of
-from qfx.ir.layers import why_scores_in_float
-from qfx.ir.masks import masked_scores
 from qfx.ir.module import Module
-from qfx.ir.origin import Pattern
-from qfx.ir.reasons import Cause, Reason
+from qfx.ir.numbers.annotations import annotate_for_target, annotation_of, reason_of, set_reason
+from qfx.ir.numbers.layers import why_scores_in_float
+from qfx.ir.numbers.reasons import Cause, Reason
+from qfx.ir.numbers.spec import Spec
 from qfx.ir.roles import WEIGHTED, check_role, is_product, role_of
-from qfx.ir.spec import Spec
 from qfx.ir.state import State
 from qfx.passes.base import Pass
 from qfx.passes.quantize.overrides import Overrides, choices, resolved

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from qfx.ir.analysis.origin import describe
 from qfx.ir.edit import constant_of, nodes_in, operand
-from qfx.ir.grid import Grid
-from qfx.ir.origin import describe
+from qfx.ir.numbers.grid import Grid
 from qfx.ir.roles import WEIGHTED, role_of
 from qfx.observers import make_observer
 from qfx.passes.npu.limit_shifts import Grids, limit_shifts

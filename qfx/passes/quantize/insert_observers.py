@@ -8,7 +8,9 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import Argument, map_arg
 
-from qfx.ir.annotations import (
+from qfx.ir.analysis.origin import describe
+from qfx.ir.edit import constant_of, is_pointwise, lay_out, nodes_in, store, value_of
+from qfx.ir.numbers.annotations import (
     Group,
     Point,
     groups_of,
@@ -17,10 +19,8 @@ from qfx.ir.annotations import (
     points,
     set_groups,
 )
-from qfx.ir.edit import constant_of, is_pointwise, lay_out, nodes_in, store, value_of
-from qfx.ir.origin import describe
+from qfx.ir.numbers.spec import Spec
 from qfx.ir.roles import role_of
-from qfx.ir.spec import Spec
 from qfx.ir.state import State
 from qfx.observers import Observer, group_observer, make_observer
 from qfx.passes.base import Pass

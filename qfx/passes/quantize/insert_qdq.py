@@ -8,9 +8,6 @@ import operator
 import torch
 from torch.fx import GraphModule, Node
 
-from qfx.ir import qdq
-from qfx.ir.annotations import Group, set_annotation
-from qfx.ir.compressed import Compressed
 from qfx.ir.edit import (
     add_call,
     add_constant,
@@ -21,10 +18,13 @@ from qfx.ir.edit import (
     replace,
     value_of,
 )
-from qfx.ir.grid import Grid
-from qfx.ir.pairs import add_dequantize, add_parameters, typed
+from qfx.ir.numbers import qdq
+from qfx.ir.numbers.annotations import Group, set_annotation
+from qfx.ir.numbers.compressed import Compressed
+from qfx.ir.numbers.grid import Grid
+from qfx.ir.numbers.pairs import add_dequantize, add_parameters, typed
+from qfx.ir.numbers.spec import Spec
 from qfx.ir.roles import role_of
-from qfx.ir.spec import Spec
 from qfx.ir.state import State
 from qfx.observers import Observer
 from qfx.observers.base import qparams

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 from torch.fx import GraphModule, Node
 
 from qfx.errors import Error
-from qfx.ir.origin import Pattern, select
-from qfx.ir.reasons import Cause, Reason
-from qfx.ir.target import Specs
+from qfx.ir.analysis.origin import Pattern, select
+from qfx.ir.numbers.reasons import Cause, Reason
+from qfx.ir.numbers.target import Specs
 from qfx.targets import Target, get_target
 
 Override = Target | str | None

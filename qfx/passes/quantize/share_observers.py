@@ -5,9 +5,16 @@ import dataclasses
 from torch.fx import GraphModule, Node
 
 from qfx.errors import Error
-from qfx.ir.annotations import Point, annotation_of, input_points, output_point, points, set_groups
-from qfx.ir.origin import describe
-from qfx.ir.spec import Spec
+from qfx.ir.analysis.origin import describe
+from qfx.ir.numbers.annotations import (
+    Point,
+    annotation_of,
+    input_points,
+    output_point,
+    points,
+    set_groups,
+)
+from qfx.ir.numbers.spec import Spec
 from qfx.ir.state import State
 from qfx.passes.base import Pass
 

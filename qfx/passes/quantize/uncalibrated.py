@@ -7,10 +7,10 @@ import torch
 from torch.fx import GraphModule, Node
 
 from qfx.errors import warn
-from qfx.ir.annotations import Group, set_reason
+from qfx.ir.analysis.origin import describe
 from qfx.ir.edit import constant_of, is_float, lay_out, nodes_in, op_of, value_of
-from qfx.ir.origin import describe
-from qfx.ir.reasons import Cause, Reason
+from qfx.ir.numbers.annotations import Group, set_reason
+from qfx.ir.numbers.reasons import Cause, Reason
 from qfx.ir.roles import WEIGHTED, is_product, role_of
 from qfx.ir.state import State
 from qfx.observers.base import Seen

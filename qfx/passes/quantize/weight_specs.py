@@ -6,7 +6,9 @@ from collections.abc import Mapping
 import torch
 from torch.fx import Node
 
-from qfx.ir.annotations import (
+from qfx.ir.analysis.origin import describe
+from qfx.ir.edit import constant_of, is_float, operand, reachable, readers, value_of
+from qfx.ir.numbers.annotations import (
     annotate_for_target,
     annotation_of,
     by_hand,
@@ -14,11 +16,9 @@ from qfx.ir.annotations import (
     set_annotation,
     set_reason,
 )
-from qfx.ir.edit import constant_of, is_float, operand, reachable, readers, value_of
-from qfx.ir.origin import describe
-from qfx.ir.reasons import Cause, Reason
+from qfx.ir.numbers.reasons import Cause, Reason
+from qfx.ir.numbers.spec import Spec
 from qfx.ir.roles import channel_axis, is_lookup, role_of
-from qfx.ir.spec import Spec
 from qfx.targets import Target
 
 _LEAST_BLOCK = 16

@@ -4,10 +4,10 @@ import dataclasses
 
 from torch.fx import GraphModule
 
-from qfx.ir.annotations import annotation_of, input_points, set_annotation, set_reason
+from qfx.ir.analysis.origin import select
 from qfx.ir.edit import constant_of, nodes_in
-from qfx.ir.origin import select
-from qfx.ir.reasons import Cause, Reason
+from qfx.ir.numbers.annotations import annotation_of, input_points, set_annotation, set_reason
+from qfx.ir.numbers.reasons import Cause, Reason
 from qfx.passes.base import Pass
 
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from qfx.ir.annotations import input_points
-from qfx.ir.spec import Spec
+from qfx.ir.numbers.annotations import input_points
+from qfx.ir.numbers.spec import Spec
 from qfx.observers.base import by_scale
 from qfx.passes.recover.layers import has_zero_row
 

@@ -5,10 +5,10 @@ import math
 
 from torch.fx import GraphModule, Node
 
+from qfx.ir.analysis.shapes import example_shape
 from qfx.ir.edit import attribute, operand
+from qfx.ir.numbers.spec import Spec
 from qfx.ir.roles import role_of
-from qfx.ir.shapes import example_shape
-from qfx.ir.spec import Spec
 from qfx.observers import MSE, MinMax
 from qfx.passes.base import Pass, observer_calls
 

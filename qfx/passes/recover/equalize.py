@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from qfx.ir.analysis.origin import name_of
 from qfx.ir.edit import literal, value_of
-from qfx.ir.origin import name_of
 from qfx.ir.roles import role_of
 from qfx.ir.state import State
 from qfx.passes.base import Pass

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from qfx.ir.compressed import Compressed
+from qfx.ir.analysis.origin import name_of
 from qfx.ir.edit import add_constant, attribute, constant_of, literal, operand, owner_of
-from qfx.ir.grid import Grid
-from qfx.ir.origin import name_of
+from qfx.ir.numbers.compressed import Compressed
+from qfx.ir.numbers.grid import Grid
 from qfx.ir.roles import role_of
 from qfx.observers import Observer
 from qfx.passes.quantize import uncalibrated

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.nn import functional
 
-from qfx.ir.compressed import Compressed
 from qfx.ir.edit import operand
-from qfx.ir.grid import Grid
+from qfx.ir.numbers.compressed import Compressed
+from qfx.ir.numbers.grid import Grid
 from qfx.ir.roles import WEIGHTED, role_of
 from qfx.observers.paired import PAIR_LIMIT, Paired, has_pairs
 from qfx.observers.search import Search

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from qfx.ir.annotations import annotation_of, input_edges, input_points, set_reason
+from qfx.ir.analysis.origin import name_of
+from qfx.ir.analysis.shapes import example_shape
 from qfx.ir.edit import add_call, add_constant, literal, operand, value_of
-from qfx.ir.origin import name_of
+from qfx.ir.numbers.annotations import annotation_of, input_edges, input_points, set_reason
+from qfx.ir.numbers.reasons import SMOOTHING
 from qfx.ir.private import Op
-from qfx.ir.reasons import SMOOTHING
 from qfx.ir.roles import is_lookup, multiply_adds, role_of
-from qfx.ir.shapes import example_shape
 from qfx.passes import distributed
 from qfx.passes.recover.channel_scales import Channels, Layers, for_both, for_weights
 from qfx.passes.recover.quotient import Quotient

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from qfx.ir.analysis.origin import name_of
 from qfx.ir.edit import add_call, arguments, constant_of, operand, replace, value_of
-from qfx.ir.formats import FORMATS, INT4, UINT4
-from qfx.ir.grid import Grid
-from qfx.ir.origin import name_of
-from qfx.ir.pairs import add_dequantize, add_parameters
+from qfx.ir.numbers.formats import FORMATS, INT4, UINT4
+from qfx.ir.numbers.grid import Grid
+from qfx.ir.numbers.pairs import add_dequantize, add_parameters
 
 _QUANTIZE = ("torchao.quantize_affine", "torchao.quantize_affine_float8_non_decomposed")
 _DEQUANTIZE = (

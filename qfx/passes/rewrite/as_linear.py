@@ -5,8 +5,8 @@ import dataclasses
 import torch
 from torch.fx import GraphModule, Node
 
-from qfx.ir.annotations import annotation_of
 from qfx.ir.edit import add_call, add_constant, constant_of, is_float, operand, replace
+from qfx.ir.numbers.annotations import annotation_of
 from qfx.ir.roles import is_lookup, role_of
 from qfx.passes.base import Pass
 from qfx.passes.weights import free

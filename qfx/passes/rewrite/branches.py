@@ -7,8 +7,11 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from qfx.ir import private, shapes
-from qfx.ir.annotations import set_reason
+from qfx.ir import private
+from qfx.ir.analysis import shapes
+from qfx.ir.analysis.mutation import remove_local_mutation
+from qfx.ir.analysis.origin import name_by_weight, op_name
+from qfx.ir.analysis.work import bodies_of
 from qfx.ir.edit import (
     add_call,
     add_constant,
@@ -22,11 +25,9 @@ from qfx.ir.edit import (
     replace,
     value_of,
 )
-from qfx.ir.mutation import remove_local_mutation
-from qfx.ir.origin import name_by_weight, op_name
-from qfx.ir.reasons import Cause, Reason
+from qfx.ir.numbers.annotations import set_reason
+from qfx.ir.numbers.reasons import Cause, Reason
 from qfx.ir.roles import PRODUCTS, multiply_adds, role_of
-from qfx.ir.work import bodies_of
 
 aten = torch.ops.aten
 _COND = torch.ops.higher_order.cond
@@ -92,7 +93,7 @@ def _is_safe(node: Node) -> bool:
     if op_of(node) in (aten.div, aten.floor_divide, aten.remainder, aten.fmod):
         return is_float(node)
     known = role_of(node) or op.is_view or is_pointwise(node)
-    return op._opname in _SAFE.split() or bool(known and is_pure(node))
+    return private.name_of(op) in _SAFE.split() or bool(known and is_pure(node))
 
 
 def _inline(cond: Node, module: GraphModule, taken: Node, within: dict[Node, Node]) -> list[Node]:

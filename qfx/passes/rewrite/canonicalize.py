@@ -8,10 +8,10 @@ import torch
 from torch.fx import GraphModule, Node
 
 from qfx.errors import Error
-from qfx.ir.annotations import annotation_of
+from qfx.ir.analysis.mutation import remove_local_mutation, updates_statistics
+from qfx.ir.analysis.origin import describe
 from qfx.ir.edit import add_call, arguments, nodes_in, operand, replace, schema_of, value_of
-from qfx.ir.mutation import remove_local_mutation, updates_statistics
-from qfx.ir.origin import describe
+from qfx.ir.numbers.annotations import annotation_of
 from qfx.ir.private import Op
 from qfx.ir.state import State
 from qfx.passes.base import Pass

@@ -8,10 +8,11 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from qfx.ir import private, qdq
-from qfx.ir.annotations import annotation_of
+from qfx.ir import private
+from qfx.ir.analysis.origin import name_of
 from qfx.ir.edit import add_constant, constant_of, is_pure, nodes_in, op_of, value_of
-from qfx.ir.origin import name_of
+from qfx.ir.numbers import qdq
+from qfx.ir.numbers.annotations import annotation_of
 from qfx.ir.private import tree_leaves
 from qfx.ir.types import Runtime
 

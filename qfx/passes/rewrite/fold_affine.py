@@ -5,8 +5,8 @@ import dataclasses
 import torch
 from torch.fx import GraphModule, Node
 
-from qfx.ir.annotations import annotation_of
 from qfx.ir.edit import constant_of, replace, value_of
+from qfx.ir.numbers.annotations import annotation_of
 from qfx.ir.roles import role_of
 from qfx.passes.base import Pass
 from qfx.passes.rewrite.fold_batch_norm import FoldBatchNorm

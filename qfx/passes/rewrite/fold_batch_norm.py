@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.nn.utils import fusion
 
-from qfx.ir.annotations import annotation_of
 from qfx.ir.edit import arguments, constant_of, operand, replace, value_of
+from qfx.ir.numbers.annotations import annotation_of
 from qfx.ir.roles import WEIGHTED, role_of
 from qfx.passes.base import Pass
 from qfx.passes.weights import constant_parameters, folded_prefix, set_parameters

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from qfx.ir.annotations import annotation_of
 from qfx.ir.edit import add_call, arguments, is_pure, literal, nodes_in, operand, value_of
+from qfx.ir.numbers.annotations import annotation_of
 from qfx.ir.roles import role_of
 from qfx.ir.state import State
 from qfx.passes.base import Pass

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import torch
 from torch.fx import GraphModule, Node
 
-from qfx.ir import shapes
-from qfx.ir.annotations import annotation_of
+from qfx.ir.analysis import shapes
 from qfx.ir.edit import add_call, arguments, is_pure, literal, operand, readers, replace, value_of
+from qfx.ir.numbers.annotations import annotation_of
 from qfx.ir.roles import role_of
 from qfx.passes.base import Pass
 

@@ -4,7 +4,7 @@ import dataclasses
 
 from torch.fx import GraphModule
 
-from qfx.ir.nan import keep_nan
+from qfx.ir.analysis.nan import keep_nan
 from qfx.passes.base import Pass
 
 

@@ -7,11 +7,11 @@ import math
 import torch
 from torch.fx import GraphModule, Node
 
-from qfx.ir.annotations import annotation_of
+from qfx.ir.analysis.shapes import example_shape
 from qfx.ir.edit import add_call, arguments, is_pure, replace, size_at, value_of
 from qfx.ir.module import Module
+from qfx.ir.numbers.annotations import annotation_of
 from qfx.ir.roles import multiply_adds, role_of
-from qfx.ir.shapes import example_shape
 from qfx.passes.base import Pass
 
 aten = torch.ops.aten

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import torch
 from torch.fx import Node
 
+from qfx.ir import private
 from qfx.ir.edit import add_call, arguments, literal, replace, value_of
 from qfx.ir.private import Op
 
@@ -97,6 +98,6 @@ _CELLS: dict[Op, Cell] = {
 }
 UNROLLINGS = {op: functools.partial(_unroll, cell) for op, cell in _CELLS.items()}
 UNROLLINGS |= {
-    getattr(aten, f"{op._opname}_cell").default: functools.partial(_step, cell)
+    getattr(aten, f"{private.name_of(op)}_cell").default: functools.partial(_step, cell)
     for op, cell in _CELLS.items()
 }

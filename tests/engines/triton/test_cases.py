@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import qfx
 from qfx import testing as T
 from qfx.engines.triton import Triton
-from qfx.ir.tree import tensors_in
+from qfx.ir.calls.tree import tensors_in
 from qfx.passes.quantize.annotate import NothingToQuantize
 from tests.converters import harness
 from tests.converters.cases import FLOAT, LAYERS

@@ -81,7 +81,7 @@ def test_a_decoder_generates_the_tokens_of_its_graph():
 
 
 def test_a_cnn_passes_only_8_bits_between_its_kernels():
-    from bench.gpu_models import UNet
+    from bench.gpu.models import UNet
 
     graph = qfx.quantize(UNet((8, 16, 32)).eval(), images(size=16), target="gpu")
     *inner, last = kernels_of(graph)

@@ -25,10 +25,15 @@ from qfx.engines.onnx.openvino.callers import ByCallers
 from qfx.engines.wrappers.bound import Bound
 from qfx.errors import EngineFailure, Error, require, warn
 from qfx.formats.atomic import PathLike
+from qfx.ir.analysis.origin import describe
 from qfx.ir.edit import arguments, operand, readers
-from qfx.ir.grid import Grid
-from qfx.ir.layers import compressed_layers, has_quantized_scores, known_value, quantized_layers
-from qfx.ir.origin import describe
+from qfx.ir.numbers.grid import Grid
+from qfx.ir.numbers.layers import (
+    compressed_layers,
+    has_quantized_scores,
+    known_value,
+    quantized_layers,
+)
 from qfx.ir.roles import role_of
 from qfx.ir.types import Handle
 from qfx.targets import host_saturates

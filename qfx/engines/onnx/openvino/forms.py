@@ -9,7 +9,7 @@ from qfx.converters.builder import Value, Window
 from qfx.converters.network import broadcast_shape
 from qfx.engines.onnx.cpu_builder import can_saturate
 from qfx.engines.onnx.openvino.facts import Fact, Following
-from qfx.ir.grid import Grid
+from qfx.ir.numbers.grid import Grid
 
 
 class Forms(Following):

@@ -17,7 +17,7 @@ from qfx.converters.network import Network, is_static
 from qfx.engines.onnx.builder import TYPES
 from qfx.engines.onnx.openvino.facts import Fact
 from qfx.engines.onnx.openvino.forms import Forms
-from qfx.ir.grid import Grid
+from qfx.ir.numbers.grid import Grid
 from qfx.ir.types import Function as Emit
 from qfx.ir.types import Runtime
 
@@ -193,7 +193,7 @@ def infinite_extreme(b: Forms, emit: Emit, op: str, x: Value, axes: Sequence[int
 
 @_around("binary")
 def bounded_extreme(b: Forms, emit: Emit, op: str, x: Value, y: Value) -> str:
-    """A finite bound hides what `infinite_extreme` mends, which saves softmax three passes."""
+    """A finite bound hides what `infinite_extreme` mends, which saves three passes."""
     bounds = op in ("min", "max") and y.constant is not None and y.constant.isfinite().all()
     if bounds and (barrier := b.maker(x)) and barrier.op == "Max" and len({*barrier.inputs}) == 1:
         mends = b.maker(barrier.inputs[0])

@@ -25,7 +25,7 @@ from qfx.engines.wrappers import Program
 from qfx.engines.wrappers.bound import converted
 from qfx.engines.wrappers.checked import Attempt, Checked
 from qfx.errors import EngineFailure, Error
-from qfx.ir.cache import Held
+from qfx.ir.calls.cache import Held
 from qfx.ir.edit import results_of, value_of
 from qfx.ir.types import Handle, Runtime
 

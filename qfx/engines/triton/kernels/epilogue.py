@@ -1,9 +1,9 @@
-"""What every kernel does with its sums: the Triton of `qfx.ir.fused.Epilogue`."""
+"""What every kernel does with its sums: the Triton of `qfx.ir.numbers.fused.Epilogue`."""
 
 import triton
 import triton.language as tl
 
-from qfx.ir.fused import BIAS, FACTOR, SCALE, SHIFT
+from qfx.ir.numbers.fused import BIAS, FACTOR, SCALE, SHIFT
 
 _SCALE, _BIAS, _FACTOR, _SHIFT = map(tl.constexpr, (SCALE, BIAS, FACTOR, SHIFT))
 _ROUNDER = tl.constexpr(1.5 * 2**23)  # Adding it leaves the nearest integer in the low bits.

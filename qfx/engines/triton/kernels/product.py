@@ -10,7 +10,7 @@ import triton.language as tl
 
 from qfx.engines.triton.kernels.epilogue import await_inputs, channel_row, dot, finish
 from qfx.engines.triton.kernels.windows import corner_of, reach
-from qfx.ir.fused import WEIGHT_ZERO
+from qfx.ir.numbers.fused import WEIGHT_ZERO
 
 _WEIGHT_ZERO = tl.constexpr(WEIGHT_ZERO)
 _NIBBLES = tl.constexpr(

@@ -1,0 +1,1 @@
+"""What each format and recovery pass does to accuracy."""

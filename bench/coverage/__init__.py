@@ -1,0 +1,1 @@
+"""Which models and ops work, and whether the tests find planted faults."""

@@ -1,0 +1,1 @@
+"""What can be told from a graph: shapes, origins, work, and where values may flow."""

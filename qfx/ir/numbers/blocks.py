@@ -1,0 +1,79 @@
+"""The Q and DQ for what PyTorch's decomposed ops lack: FP8, 4 bits, and scales for blocks.
+
+They are ONNX's QuantizeLinear and DequantizeLinear. With a `block`, the scale has the input's
+shape, but one entry for each `block` values along `axis`. A zero point has the scale's shape, and
+is stored as a constant of the format is.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from qfx.ir.numbers.formats import format_of
+
+
+def spread(part: Tensor, shape: Sequence[int], axis: int | None, block: int | None) -> Tensor:
+    """A scale or a zero point, as it broadcasts over a tensor of this shape."""
+    if axis is None:
+        return part.reshape(())
+    if block is None:
+        return part.reshape(-1, *[1] * (len(shape) - 1 - axis % len(shape)))
+    return part.repeat_interleave(block, axis).narrow(axis, 0, shape[axis])
+
+
+def quantize(
+    x: Tensor,
+    scale: Tensor,
+    zero_point: Tensor | None,
+    axis: int | None,
+    block: int | None,
+    quant_min: int,
+    quant_max: int,
+    dtype: torch.dtype,
+) -> Tensor:
+    """`x / scale + zero_point`, rounded and saturated, with one value in each element."""
+    number = format_of(dtype)
+    steps = number.round(x.float() / spread(scale.float(), x.shape, axis, block))
+    if zero_point is not None:
+        steps = steps + spread(number.unpack(zero_point, scale.shape), x.shape, axis, block)
+    return steps.clamp(quant_min, quant_max).to(number.storage).contiguous()
+
+
+def dequantize(
+    x: Tensor,
+    scale: Tensor,
+    zero_point: Tensor | None,
+    axis: int | None,
+    block: int | None,
+    quant_min: int,
+    quant_max: int,
+    dtype: torch.dtype,
+    *,
+    out_dtype: torch.dtype | None = None,
+    shape: Sequence[int] | None = None,
+) -> Tensor:
+    """`(x - zero_point) * scale`. With a `shape`, `x` is a packed tensor of that shape."""
+    number = format_of(dtype)
+    steps = (x if shape is None else number.unpack(x, shape)).float()
+    if zero_point is not None:
+        steps -= spread(number.unpack(zero_point, scale.shape).float(), steps.shape, axis, block)
+    steps *= spread(scale.float(), steps.shape, axis, block)
+    return steps.to(out_dtype or torch.float32).contiguous()
+
+
+_PARAMETERS = (
+    "Tensor input, Tensor scale, Tensor? zero_point, int? axis, int? block, "
+    "int quant_min, int quant_max, ScalarType dtype"
+)
+_LIBRARY = torch.library.Library("qfx", "FRAGMENT")
+_LIBRARY.define(f"quantize({_PARAMETERS}) -> Tensor")
+_LIBRARY.define(
+    f"dequantize({_PARAMETERS}, *, ScalarType? out_dtype=None, int[]? shape=None) -> Tensor"
+)
+KERNELS = {torch.ops.qfx.quantize.default: quantize, torch.ops.qfx.dequantize.default: dequantize}
+"""Each op in terms of ATen's."""
+
+for _op, _kernel in KERNELS.items():
+    _LIBRARY.impl(_op, _kernel, "CompositeExplicitAutograd")
+    torch.library.register_fake(_op, _kernel, lib=_LIBRARY)

@@ -1,0 +1,81 @@
+"""How one tensor is quantized."""
+
+import dataclasses
+from collections.abc import Callable
+
+import torch
+
+from qfx.errors import Error
+from qfx.ir.numbers.formats import Format, format_of
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Spec:
+    """How a tensor is quantized: its number format, its granularity and its observer.
+
+    Attributes:
+        dtype: The number format: an integer of 4, 8, 16 or 32 bits, or FP8.
+        bounds: The lowest and highest integer used. By default, those of `dtype`.
+        symmetric: Whether real zero is the middle of the integers. In FP8 it always is.
+        axis: The axis that has one scale per index, or None for one scale per tensor. In a
+            target's weight spec, any axis stands for each op's output channels.
+        observer: An observer's name, or a function of no arguments that returns an object with
+            `forward` and `calculate_qparams`.
+        eps: The smallest scale.
+        dynamic: Whether each call takes the range from its own data, so that nothing is observed.
+        block_size: For a weight, how many neighbouring input channels share a scale, within each
+            output channel.
+    """
+
+    dtype: torch.dtype = torch.int8
+    bounds: tuple[int, int] | None = None
+    symmetric: bool = False
+    axis: int | None = None
+    observer: str | Callable[[], object] = "minmax"
+    eps: float = 2.0**-40
+    dynamic: bool = False
+    block_size: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.bounds is not None:
+            object.__setattr__(self, "bounds", tuple(self.bounds))
+        info = self.format
+        if not info.integer:
+            object.__setattr__(self, "symmetric", True)
+            if (self.qmin, self.qmax) != (info.min, info.max):
+                raise Error(f"A Spec in {self.dtype} uses its whole range. Leave `bounds` out.")
+        if self.block_size is not None:
+            if type(self.block_size) is not int or self.block_size < 2:
+                raise Error(f"A Spec's block_size is an int from 2 up, not {self.block_size!r}.")
+            object.__setattr__(self, "axis", self.axis or 0)
+        if not info.min <= self.qmin < self.qmax <= info.max:
+            raise Error(f"A Spec's bounds must rise and fit {self.dtype}; {self.bounds} do not.")
+        if not self.eps > 0:
+            raise Error(f"A Spec's eps must be positive, not {self.eps}.")
+        plain = info.bits == 8 and (self.qmin, self.qmax) == (info.min, info.max)
+        if self.dynamic and (self.symmetric or self.axis is not None or not plain):
+            raise Error("A dynamic Spec is asymmetric, per tensor, and uses all of 8 bits.")
+
+    def widened(self) -> "Spec | None":
+        """A 4-bit spec in 8 bits, with a scale for each channel. Others have nothing wider."""
+        if not self.format.packed:
+            return None
+        bounds = (-127, 127) if self.symmetric and self.format.signed else None
+        return dataclasses.replace(self, dtype=self.format.storage, bounds=bounds, block_size=None)
+
+    @property
+    def format(self) -> Format:
+        return format_of(self.dtype)
+
+    @property
+    def block_axis(self) -> int:
+        """The input channels come after the output channels if those are first, or else before."""
+        return self.axis - 1 if self.axis else 1
+
+    @property
+    def qmin(self) -> int:
+        return self.bounds[0] if self.bounds else self.format.min
+
+    @property
+    def qmax(self) -> int:
+        return self.bounds[1] if self.bounds else self.format.max
