@@ -23,7 +23,7 @@ from pathlib import Path
 import torch
 
 from bench import data
-from bench.generate import llama_cpp as generate_llama_cpp
+from bench.generate import llama_cpp
 from bench.speed.tables import cpu_name, gain
 
 DECODER, ENCODER = "HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"
@@ -64,7 +64,7 @@ def convert(options: argparse.Namespace) -> None:
         if kind in ("qfx", "optimum", "llama.cpp"):
             once(contender, options, "convert", options.effort)
         if kind == "llama.cpp":
-            generate_llama_cpp.quantize(options.llama_cpp, options.folder, bits)
+            llama_cpp.quantize(options.llama_cpp, options.folder, bits)
 
 
 def accuracy(options: argparse.Namespace) -> None:
@@ -73,7 +73,7 @@ def accuracy(options: argparse.Namespace) -> None:
         kind, bits = contender.split(":")
         if kind == "llama.cpp":
             text = data.folder() / "wikitext" / "eval.txt"
-            found = generate_llama_cpp.divergence(options.llama_cpp, options.folder, bits, text)
+            found = llama_cpp.divergence(options.llama_cpp, options.folder, bits, text)
         elif kind not in ("pytorch", "genai"):
             found = once(contender, options, "divergence")
         else:
@@ -86,9 +86,7 @@ def timing(options: argparse.Namespace) -> None:
     def start(contender: str) -> object:
         kind, bits = contender.split(":")
         if kind == "llama.cpp":
-            return generate_llama_cpp.Runner(
-                options.llama_cpp, options.folder, bits, options.threads
-            )
+            return llama_cpp.Runner(options.llama_cpp, options.folder, bits, options.threads)
         worker = Worker(contender, options)
         worker("generate", PROMPT, 4)
         return worker

@@ -14,7 +14,7 @@ import sys
 import time
 from pathlib import Path
 
-ROUNDS, PROMPT, TOKENS = 5, 32, 64
+ROUNDS, PROMPT, TOKENS = 9, 32, 128
 
 
 def megabytes(field: str) -> float:

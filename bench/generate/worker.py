@@ -88,9 +88,9 @@ class Contender:
     def convert(self, effort: int) -> None:
         """A file that is there already stays."""
         if self.kind == "llama.cpp" and not (path := self.folder / "llama.cpp-16.gguf").exists():
-            from bench.generate import llama_cpp as generate_llama_cpp
+            from bench.generate import llama_cpp
 
-            generate_llama_cpp.write(self.name, path)
+            llama_cpp.write(self.name, path)
         elif self.kind == "qfx" and not self.file.exists():
             import qfx
 

@@ -18,8 +18,7 @@ import torch
 import qfx
 from bench import data
 from bench.coverage import zoo
-from bench.gpu import precisions as gpu
-from bench.gpu import tensorrt_implicit
+from bench.gpu import precisions, tensorrt_implicit
 from qfx.converters import build
 from qfx.engines.plan import specialize
 from qfx.engines.tensorrt import profile as tensorrt_profile
@@ -64,7 +63,10 @@ def seconds(call: Callable[[], Any]) -> float:
 
 
 def with_implicit(model: Any, calibration: torch.Tensor, engine: str) -> dict[str, Callable]:
-    found, implicit = gpu.contenders(model, calibration, engine), tensorrt_implicit.Implicit()
+    found, implicit = (
+        precisions.contenders(model, calibration, engine),
+        tensorrt_implicit.Implicit(),
+    )
     if implicit.available():
         graph = qfx.quantize(model, calibration.split(8), target=tensorrt_implicit.TARGET)
         found["tensorrt implicit int8"] = qfx.lower(graph, engine=implicit, strict=True)
@@ -83,7 +85,7 @@ def main() -> None:
     if args.speed:
         for batch in ("1", "32"):  # Each gets engines that are tuned for it.
             options = ["--engine", "tensorrt", "--model", args.model[0], "--batch", batch]
-            gpu.main(options, with_implicit)
+            precisions.main(options, with_implicit)
         return
     trt = EngineFile().trt
     print(f"{trt.__name__} {trt.__version__}, medians of {args.rounds}\n")

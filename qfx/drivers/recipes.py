@@ -11,6 +11,7 @@ from qfx.data.batches import Batches
 from qfx.drivers.read_only import ReadOnly, Written
 from qfx.errors import Error
 from qfx.ir.module import Module
+from qfx.ir.state import State
 from qfx.ir.weights import own, shared_copy, storages_of
 from qfx.passes import Pass
 from qfx.passes.pipeline import Step
@@ -84,7 +85,9 @@ class Recipe:
             return ReadOnly(lent)
 
         def applied(draft: Module) -> Module:
+            State(draft).settles = True
             settle(result := pipeline.in_place(draft, read_only).graph_module)
+            State(result).settles = False
             return own(result, lent)
 
         try:
@@ -118,9 +121,7 @@ class Recipe:
         yield from annotation(target, exclude, overrides)
         if effort and target.flow == "usual":  # On an NPU its factors would stay in float.
             samples = passes.SmoothQuant.samples // (1 if calibrates else 2)  # No extremes needed.
-            yield passes.SmoothQuant(
-                batches, distributed=self.distributed, samples=samples, _lazy=True
-            )
+            yield passes.SmoothQuant(batches, distributed=self.distributed, samples=samples)
         yield passes.ShareObservers()
         yield passes.InsertObservers()
         if effort and calibrates:

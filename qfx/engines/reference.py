@@ -66,10 +66,11 @@ class _Matrix:
 def _linear(compute: Function, x: Tensor, weight: _Matrix, bias: Tensor | None = None) -> Tensor:
     outputs, inputs = value_of(weight.node).shape
     count = max(_AT_ONCE // max(inputs, 1), 1)
-    slices = [slice(start, start + count) for start in range(0, max(outputs, 1), count)]
-    biases = [bias if bias is None else bias.expand(outputs)[rows] for rows in slices]
-    pairs = zip(slices, biases, strict=True)
-    return torch.cat([compute(x, weight.rows(rows), own) for rows, own in pairs], -1)
+    result = x.new_empty(*x.shape[:-1], outputs)  # Pieces would keep the heap from shrinking.
+    for rows in (slice(start, start + count) for start in range(0, outputs, count)):
+        own = bias if bias is None else bias.expand(outputs)[rows]
+        result[..., rows] = compute(x, weight.rows(rows), own)
+    return result
 
 
 def _lookup(compute: Function, table: _Matrix, indices: Tensor, *_: object) -> Tensor:

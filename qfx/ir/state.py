@@ -35,6 +35,7 @@ class State:
         notes: Plain facts that `save` keeps, such as how the command preprocesses images.
         canonical: Whether `Canonicalize` has run.
         observed: Whether it holds observers.
+        settles: Whether a pass may leave a weight as a `Quotient`, for a recipe to settle.
         file: If its weights are mapped, raises an Error once their file has been written to.
     """
 
@@ -43,6 +44,7 @@ class State:
     notes = _Field[Mapping[str, object]]({})
     canonical = _Field(False)
     observed = _Field(False)
+    settles = _Field(False)
     file = _Field[Callable[[], None] | None](None)
 
     def __init__(self, graph: GraphModule) -> None:

@@ -9,28 +9,30 @@ import functools
 import threading
 from collections.abc import Iterator
 
-from threadpoolctl import ThreadpoolController
+from threadpoolctl import LibController, ThreadpoolController
 
 _MOST_SCORES = 2**18  # More are worth the workers.
 _held = threading.local()
 
 
 @functools.cache
-def _openmp() -> ThreadpoolController:
-    """Unlike `torch.set_num_threads`, its limit holds for the calling thread alone."""
-    return ThreadpoolController().select(user_api="openmp")
+def _openmp() -> list[LibController]:
+    """Unlike `torch.set_num_threads`, their limits hold for the calling thread alone."""
+    return ThreadpoolController().select(user_api="openmp").lib_controllers
 
 
 def hold(output: object) -> None:
     """Go on with one thread, if a step's output has the scores of a few single tokens."""
     scores = getattr(output, "logits", None)
     if scores is not None and scores.shape[1] == 1 and scores.numel() <= _MOST_SCORES:
-        _held.limit = _openmp().limit(limits=1)
+        _held.counts = [(library, library.get_num_threads()) for library in _openmp()]
+        for library in _openmp():
+            library.set_num_threads(1)
 
 
 def release() -> None:
-    if limit := vars(_held).pop("limit", None):
-        limit.restore_original_limits()
+    for library, count in vars(_held).pop("counts", ()):
+        library.set_num_threads(count)
 
 
 @contextlib.contextmanager

@@ -15,6 +15,7 @@ from qfx.ir.numbers.annotations import annotation_of, input_edges, input_points,
 from qfx.ir.numbers.reasons import SMOOTHING
 from qfx.ir.private import Op
 from qfx.ir.roles import is_lookup, multiply_adds, role_of
+from qfx.ir.state import State
 from qfx.passes import distributed
 from qfx.passes.recover.channel_scales import Channels, Layers, for_both, for_weights
 from qfx.passes.recover.quotient import Quotient
@@ -49,7 +50,6 @@ class SmoothQuant(DataPass):
     """
 
     samples: int = 16
-    _lazy: bool = dataclasses.field(default=False, repr=False)  # A recipe settles what it leaves.
 
     needs = ("annotated",)
     precedes = ("observed",)
@@ -84,7 +84,9 @@ class SmoothQuant(DataPass):
                 for_both(channels, layers, least) if both_sides else for_weights(channels, layers)
             )
             if scales and axis == -1:
-                _smooth_linears(x, layers, *scales, lazily=self._lazy and (large or not both_sides))
+                _smooth_linears(
+                    x, layers, *scales, lazily=State(graph).settles and (large or not both_sides)
+                )
             elif scales:
                 _smooth_convs(x, layers, scales[1], source)
             changed |= bool(scales)
