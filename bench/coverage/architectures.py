@@ -46,8 +46,7 @@ def _cells(name: str, small: bool, targets: list[str]) -> Iterator[str]:
     # What `qfx.quantize(model, data, target=…)` does, with one capture for all the targets.
     graph = with_capture(model, batches, None, lambda graph: graph)
     for target in targets:
-        steps = Recipe(qfx.get_target(target), 1, True, None).steps(batches, ())
-        quantized = qfx.Pipeline(steps)(graph).graph_module
+        quantized = Recipe(qfx.get_target(target), 1, True, None).run(graph, batches, ())
         for engine in ENGINES[target]:
             try:
                 chosen, runs = _engine(engine)
