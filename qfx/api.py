@@ -107,7 +107,8 @@ def quantize(
             keywords. Items beyond the parameters of `forward` are labels, and are ignored.
         target: A `Target`, a preset's name, or a torchao `Quantizer`.
         effort: 0 only finds ranges, as `prepare` and `convert` do. 1 adds the accuracy recovery
-            that is cheap, and 2 all there is. "qnnpack" stays PyTorch's reference at any effort.
+            that is cheap, and 2 all there is. Both check the result, and repair the fewest layers
+            if it falls short. "qnnpack" stays PyTorch's reference at any effort.
         exclude: Modules to keep in float, by name, glob or type.
         overrides: From such a pattern to the target whose specs those modules get, or to None for
             float. The later pattern wins.
@@ -152,7 +153,7 @@ def quantize(
         )
 
         def keeping(names: Sequence[str], wider: Sequence[str]) -> Module:
-            return recipe.run(graph, ranging, [*patterns, *names], wider)
+            return recipe.unchecked(graph, ranging, [*patterns, *names], wider)
 
         return meet(budget, model, judging, keeping)
 

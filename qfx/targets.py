@@ -10,7 +10,7 @@ from qfx.errors import Error
 from qfx.ir import private
 from qfx.ir.numbers.formats import INT4, UINT4
 from qfx.ir.numbers.spec import Spec
-from qfx.ir.numbers.target import Target
+from qfx.ir.numbers.target import Repair, Target
 from qfx.ir.roles import ROLES
 
 _LIMITS = ("ONEDNN_MAX_CPU", "DNNL_MAX_CPU", "OV_CPU_MAX")
@@ -145,6 +145,11 @@ PRESETS = {
         _TENSORRT,
         _GPU,
         dataclasses.replace(_float8("gpu-fp8", _GPU, torch.float8_e4m3fn), anchors=_GPU.anchors),
+        dataclasses.replace(
+            _float8("gpu-fp8-dynamic", _GPU, torch.float8_e4m3fn),
+            activation=Spec(dtype=torch.float8_e4m3fn, per_token=True),
+            anchors=_roles("linear matmul"),
+        ),
         _weights_only("gpu-w8", "triton", dataclasses.replace(_PER_CHANNEL, observer="search")),
         _weights_only("gpu-w4", "triton", _BLOCKS),
         _weights_only("cpu-w8", "openvino", dataclasses.replace(_ROWS, observer="search")),
@@ -166,6 +171,17 @@ PRESETS = {
         ),
     )
 }
+
+
+def repairs_for(target: Target) -> dict[Repair, Target]:
+    """The targets whose specs a linear layer may get, as far as the engine runs them fast."""
+    found = {}
+    if target.activation and target.activation.format.bits == 8:
+        tokens = Spec(dtype=target.activation.dtype, per_token=True)
+        found[Repair.PER_TOKEN] = dataclasses.replace(target, activation=tokens)
+    if target.on_cpu or target.engine == _GPU.engine:  # The others fold such weights to float.
+        found[Repair.WEIGHTS] = PRESETS["cpu-w8" if target.on_cpu else "gpu-w8"]
+    return found
 
 
 def host_saturates() -> bool:

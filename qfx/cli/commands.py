@@ -23,12 +23,15 @@ from qfx.engines import Engine, Lowered, get_engine, get_exporter
 from qfx.engines.timing import interleaved
 from qfx.errors import Error, warn
 from qfx.formats.atomic import check_writable
+from qfx.ir.calls.tree import tensors_in
 from qfx.ir.module import Module
 from qfx.ir.numbers.target import CPU_ENGINES
 from qfx.ir.state import State
 from qfx.ir.types import Anything
+from qfx.report import advice
+from qfx.report.agreement import Agreement
 from qfx.report.inspection import megabytes, table
-from qfx.report.noise import Noise, paired_outputs
+from qfx.report.noise import paired_results
 
 Result = tuple[dict[str, object], str]
 Measures = tuple[dict[str, object], list[tuple[str, str]]]
@@ -106,14 +109,15 @@ def _predictions(
 def _classes(
     fast: nn.Module, reference: Source | None, batches: Batches, data: Data, options: Namespace
 ) -> Measures:
-    noise, labels = Noise(), None
+    agreement, labels = Agreement.of(reference.model if reference else fast, fast), None
     own, theirs = list[torch.Tensor](), list[torch.Tensor]()  # Each sample's five best classes.
-    outputs = paired_outputs(reference.model if reference else None, fast, batches)
-    for index, (_, expected, actual) in enumerate(outputs):
+    results = paired_results(reference.model if reference else None, fast, batches)
+    for index, (call, *pair) in enumerate(results):
+        expected, actual = map(tensors_in, pair)
         if index == 0:
             labels = _labels(data, actual[0], options, needed=reference is None)
         if reference:
-            noise.add(expected, actual)
+            agreement.add(call, *pair)
         for ranks, scores in ((own, actual), (theirs, expected)):
             if scores and scores[0].ndim == 2:
                 ranks.append(scores[0].topk(min(5, scores[0].shape[1])).indices)
@@ -128,9 +132,12 @@ def _classes(
     facts: dict[str, object] = {"samples": count, **shares}
     rows = [(key.replace("_", " ").replace("top", "top-"), f"{x:.1%}") for key, x in shares.items()]
     rows.insert(0, ("samples", str(count)))
-    if reference:
-        facts["sqnr"] = noise.sqnr
-        rows.append(("SQNR", f"{noise.sqnr:.1f} dB"))
+    if reference and agreement.sqnr is not None:
+        facts["sqnr"] = agreement.sqnr
+        rows.append(("SQNR", f"{agreement.sqnr:.1f} dB"))
+    if worst := agreement.worst:
+        facts["scores"] = list(map(dataclasses.asdict, agreement.scores))
+        rows.append(("quality", advice.on_score(worst)))
     return facts, rows
 
 

@@ -13,7 +13,8 @@ from qfx.cli.models import Source
 from qfx.data.batches import Batches
 from qfx.errors import Error, require
 from qfx.ir.types import Anything
-from qfx.report.noise import DIFFERENT_SHAPES, paired_results
+from qfx.report.agreement import Agreement
+from qfx.report.noise import paired_results
 
 
 def read_lines(path: Path) -> list[str]:
@@ -66,8 +67,8 @@ def is_decoder(model: Anything) -> bool:
 def next_token_scores(
     model: nn.Module, reference: nn.Module | None, batches: Batches
 ) -> dict[str, float]:
-    """Means over the tokens that have one before them. The divergence is in nats."""
-    count, sums = 0, dict[str, float]()
+    """Perplexity is over the tokens that have one before them. The divergence is in nats."""
+    count, sums, agreement = 0, dict[str, float](), Agreement.of(reference or model, model)
     results: Anything = paired_results(reference, model, batches)
     for call, expected, actual in results:
         ids: Anything = call.kwargs["input_ids"]
@@ -76,16 +77,15 @@ def next_token_scores(
         answers = ids[:, 1:][scored][:, None]
         terms = {"perplexity": -ours.gather(1, answers)}
         if expected is not None:
-            if expected.logits.shape != actual.logits.shape:
-                raise Error(DIFFERENT_SHAPES)
+            agreement.add(call, {"logits": expected.logits}, {"logits": actual.logits})
             theirs = expected.logits[:, :-1][scored].float().log_softmax(-1)
             terms["reference_perplexity"] = -theirs.gather(1, answers)
-            terms["kl_divergence"] = (theirs.exp() * (theirs - ours)).where(theirs.isfinite(), 0)
-            terms["top1_agreement"] = theirs.argmax(1) == ours.argmax(1)
         count += len(answers)
         sums = {key: sums.get(key, 0) + float(x.sum()) for key, x in terms.items()}
     if not count:
         raise Error("No line has two tokens, so there is nothing to predict. Use longer lines.")
     means = {key: total / count for key, total in sums.items()}
     powers = {k: float(torch.tensor(x).exp()) for k, x in means.items() if "perplexity" in k}
+    for score in agreement.scores:
+        means |= {"kl_divergence": score.value, "top1_agreement": score.agreement or 0.0}
     return {"tokens": count, **means, **powers}

@@ -18,8 +18,9 @@ from qfx.ir.module import Module
 from qfx.ir.numbers import qdq
 from qfx.ir.numbers.annotations import reason_of, set_reason
 from qfx.ir.numbers.reasons import Cause, Reason
+from qfx.report.agreement import Agreement
 from qfx.report.layers import layer_errors
-from qfx.report.noise import Noise, paired_outputs
+from qfx.report.noise import paired_results
 
 _HELD_OUT = 4  # One batch in this many is for evaluation, and is not calibrated on.
 _RANKING_SAMPLES = 4
@@ -28,27 +29,40 @@ _WIDER_GAIN = 100  # About how much less noise 8 bits in channels have than 4 in
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Budget:
-    """How much accuracy may be lost. Give `sqnr`, or `metric` and `drop`.
+    """How much accuracy may be lost. Give `sqnr`, `kl`, `cosine`, or `metric` and `drop`.
 
     Attributes:
         sqnr: The lowest SQNR of the outputs against the float model's, in dB.
+        kl: The highest KL divergence of logits from the float model's, in nats.
+        cosine: The lowest mean cosine of embeddings with the float model's.
         metric: Your own score of a model, on your own data. Higher is better.
         drop: By how much that score may fall below the float model's.
-        data: Batches on which to rank the layers and measure `sqnr`. By default a quarter of the
+        data: Batches on which to rank the layers and measure those. By default a quarter of the
             calibration data, which is then not used for calibration.
     """
 
     sqnr: float | None = None
+    kl: float | None = None
+    cosine: float | None = None
     metric: Callable[[nn.Module], float] | None = None
     drop: float | None = None
     data: Data | None = dataclasses.field(default=None, repr=False)
 
     def __post_init__(self) -> None:
-        given = [x is not None for x in (self.sqnr, self.metric, self.drop)]
-        if given not in ([True, False, False], [False, True, True]):
-            raise Error("A Budget takes either `sqnr`, or both `metric` and `drop`.")
-        if not math.isfinite(self.sqnr or self.drop or 0) or (self.drop or 0) < 0:
-            raise Error("A Budget's `sqnr` must be finite, and its `drop` finite and not negative.")
+        limits = [x for x in (self.sqnr, self.kl, self.cosine, self.drop) if x is not None]
+        if len(limits) != 1 or (self.metric is None) != (self.drop is None):
+            raise Error(
+                "A Budget takes either `sqnr`, `kl` or `cosine`, or both `metric` and `drop`."
+            )
+        if not math.isfinite(limits[0]) or min(self.drop or 0, self.kl or 0) < 0:
+            raise Error("A Budget's limit must be finite, and its `kl` or `drop` not negative.")
+
+    def bound(self) -> tuple[str, float, int]:
+        """The measure, its limit, and -1 if less of it is better."""
+        given = {"SQNR": self.sqnr, "KL divergence": self.kl, "cosine": self.cosine}
+        found = ((name, x) for name, x in given.items() if x is not None)
+        name, limit = next(found, ("score", self.drop or 0.0))
+        return name, limit, 1 if self.kl is None else -1
 
 
 def split(batches: Batches) -> tuple[Batches, Batches]:
@@ -95,8 +109,8 @@ def meet(
     the ranked concessions are needed. Those that the last one has made needless are then left out.
     """
     score = functools.partial(_score, budget, model, held_out)
-    floor = budget.sqnr if budget.metric is None else score(model) - (budget.drop or 0)
-    assert floor is not None
+    what, limit, sign = budget.bound()
+    floor = sign * limit if budget.metric is None else score(model) - limit
     best = -math.inf
 
     def attempt(made: Sequence[Concession]) -> tuple[Module, bool]:
@@ -121,10 +135,10 @@ def meet(
         graph, met = attempt(ranked[:count])
         fails, meets, found = (fails, count, graph) if met else (count, meets, found)
     if found is None:
-        what = "a score" if budget.metric else "an SQNR"
         raise Error(
-            f"The budget cannot be met: it needs {what} of {floor:.4g}, and with all layers but "
-            f"one in float the best is {best:.4g}. Allow more loss, or keep the model in float."
+            f"The budget cannot be met: its {what} must reach {sign * floor:.4g}, and with all "
+            f"layers but one in float the best is {sign * best:.4g}. Allow more loss, or keep the "
+            "model in float."
         )
     *others, last = ranked[:meets]
     spare = gains[last]
@@ -166,7 +180,13 @@ def _score(budget: Budget, model: nn.Module, held_out: Batches, module: nn.Modul
     if budget.metric is not None:
         with evaluating(module):
             return float(budget.metric(module))
-    noise = Noise()
-    for _, expected, actual in paired_outputs(model, module, held_out):
-        noise.add(expected, actual)
-    return noise.sqnr
+    agreement, (what, _, sign) = Agreement.of(model, module), budget.bound()
+    for call, expected, actual in paired_results(model, module, held_out):
+        agreement.add(call, expected, actual)
+    found = [agreement.sqnr] * (what == "SQNR") or [
+        x.value for x in agreement.scores if x.measure == what
+    ]
+    if not found or None in found:
+        kinds = ", ".join(f"{x.output} by {x.measure}" for x in agreement.scores) or "none"
+        raise Error(f"No output has a {what}. These are judged: {kinds}. Use that, or `metric`.")
+    return min(sign * x for x in found if x is not None)

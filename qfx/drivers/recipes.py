@@ -2,20 +2,24 @@
 
 import copy
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from torch.fx import GraphModule
 
 from qfx import passes
 from qfx.data.batches import Batches
+from qfx.drivers.quality import Repairs, checked
 from qfx.drivers.read_only import ReadOnly, Written
 from qfx.errors import Error
 from qfx.ir.module import Module
 from qfx.ir.state import State
 from qfx.ir.weights import own, shared_copy, storages_of
 from qfx.passes import Pass
-from qfx.passes.pipeline import Step
+from qfx.passes.distributed import is_sharded
+from qfx.passes.pipeline import Step, apply
 from qfx.passes.quantize.annotate import Exclude, patterns_of
+from qfx.passes.quantize.held_out import HeldOut
 from qfx.passes.quantize.overrides import Overrides, resolved
 from qfx.passes.quantize.widen import Widen
 from qfx.passes.recover.quotient import settle
@@ -74,26 +78,30 @@ class Recipe:
                 f"`passes` is a function of a list of passes, not {self.edit!r:.80}. {_HINT}"
             )
 
-    def run(
+    def run(self, graph: Module, batches: Batches, exclude: Exclude) -> Module:
+        """A new graph with its own weights. Those of `graph` are the model's, and only read."""
+        target = self.target
+        if not (self.effort and isinstance(target, Target) and target.flow != "reference"):
+            return self.unchecked(graph, batches, exclude)
+        last: list[Step] = []
+
+        def prepare(repairs: Repairs) -> tuple[Module, HeldOut]:
+            steps, held_out = self._steps(batches, exclude), HeldOut()
+            ends = (i for i, step in enumerate(steps) if isinstance(step, passes.InsertQDQ))
+            first, last[:] = steps[: (end := next(ends, len(steps)))], steps[end:]
+            if repairs and not any(isinstance(step, passes.CorrectBias) for step in first):
+                first.append(passes.CorrectBias(batches, distributed=self.distributed))
+            prepared = _applied(first, graph, repairs=repairs, held_out=held_out)
+            held_out.calls = held_out.calls or list(batches.first(1, graph))
+            return prepared, held_out
+
+        prepared = checked(graph, prepare, is_sharded(self.distributed))
+        return _finished(last, prepared, graph)
+
+    def unchecked(
         self, graph: Module, batches: Batches, exclude: Exclude, wider: Sequence[str] = ()
     ) -> Module:
-        """A new graph with its own weights. Those of `graph` are the model's, and only read."""
-        pipeline, lent = passes.Pipeline(self._steps(batches, exclude, wider)), storages_of(graph)
-
-        def read_only(edited: GraphModule) -> ReadOnly:
-            settle(edited)
-            return ReadOnly(lent)
-
-        def applied(draft: Module) -> Module:
-            State(draft).settles = True
-            settle(result := pipeline.in_place(draft, read_only).graph_module)
-            State(result).settles = False
-            return own(result, lent)
-
-        try:
-            return applied(shared_copy(graph, floats=True))
-        except Written:
-            return applied(copy.deepcopy(graph))
+        return _finished([], _applied(self._steps(batches, exclude, wider), graph), graph)
 
     def _steps(self, batches: Batches, exclude: Exclude, wider: Sequence[str] = ()) -> list[Step]:
         usual: list[Step] = []
@@ -151,6 +159,43 @@ class Recipe:
         elif effort == 2:
             yield passes.RoundWeights(batches, distributed=shards)
         yield from conversion(self.fold_weights)
+
+
+def _applied(
+    steps: Sequence[Step],
+    graph: Module,
+    repairs: Repairs | None = None,
+    held_out: HeldOut | None = None,
+) -> Module:
+    """A copy that shares the graph's weights, unless one of the user's steps writes to them."""
+
+    def applied(draft: Module) -> Module:
+        state = State(draft)
+        state.settles, state.repairs, state.held_out = True, repairs or {}, held_out
+        return _in_place(steps, draft, graph)
+
+    try:
+        return applied(shared_copy(graph, floats=True))
+    except Written:
+        return applied(copy.deepcopy(graph))
+
+
+def _finished(steps: Sequence[Step], draft: Module, graph: Module) -> Module:
+    """A user's step after the conversion gets the graph's own weights."""
+    ours = list(itertools.takewhile(lambda step: isinstance(step, passes.InsertQDQ), steps))
+    settle(draft := _in_place(ours, draft, graph) if ours else draft)
+    state = State(draft)
+    state.settles, state.repairs, state.held_out = False, {}, None
+    own(draft, storages_of(graph))
+    return apply(steps[len(ours) :], draft, in_place=True) if steps[len(ours) :] else draft
+
+
+def _in_place(steps: Sequence[Step], draft: Module, graph: Module) -> Module:
+    def read_only(edited: GraphModule) -> ReadOnly:
+        settle(edited)
+        return ReadOnly(storages_of(graph))
+
+    return passes.Pipeline(steps).in_place(draft, read_only).graph_module
 
 
 def _needs_rounding(target: Target) -> bool:

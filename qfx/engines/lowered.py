@@ -18,14 +18,18 @@ from qfx.engines.plan import Plan
 from qfx.engines.plans import Key, Plans
 from qfx.engines.safeguards import LargeIntegers
 from qfx.engines.wrappers import remarks_of
+from qfx.engines.wrappers.checked import is_recording
 from qfx.errors import Error, warn
 from qfx.ir import private
 from qfx.ir.analysis.origin import describe
+from qfx.ir.analysis.ranges import unlike_calibration
 from qfx.ir.calls.cache import unpacked
 from qfx.ir.module import Module
 from qfx.ir.numbers import qdq
 from qfx.ir.types import Anything, Runtime
 from qfx.ir.weights import shared_copy
+
+_LOOKED_AT = 3  # The first calls, whose inputs are compared with the calibration data.
 
 
 class Lowered(nn.Module):
@@ -63,7 +67,7 @@ class Lowered(nn.Module):
                 f"{engine.name} cannot run all of this graph for any length. It compiles for "
                 "several lengths, and copies the cache for each token."
             )
-        self._padder = self._new_padder()
+        self._padder, self._to_look_at = self._new_padder(), _LOOKED_AT * engine.verify
 
     def _new_padder(self) -> padding.Padder | None:
         graph, interface, traits = self.graph, self.signature.interface, self.engine.traits
@@ -103,6 +107,12 @@ class Lowered(nn.Module):
                 f"An input requires gradients, but {self.engine.name} computes none. "
                 "Call the model under `torch.no_grad()`, or detach the input."
             )
+        if self._to_look_at > 0 and not is_recording(inputs):
+            named = zip((x.name for x in self.signature.inputs), inputs, strict=False)
+            unlike = unlike_calibration(self.graph, named)
+            self._to_look_at -= _LOOKED_AT if unlike else 1
+            for message in unlike.values():
+                warn(message)
         for declared, x in zip(
             self.signature.inputs, inputs if self._check_nan else (), strict=False
         ):

@@ -31,7 +31,7 @@ from qfx.ir.numbers.reasons import SMOOTHING, Cause, Reason
 from qfx.ir.state import State
 from qfx.ir.verify import verify
 
-VERSION = 2
+VERSION = 3
 _LEAST_MAPPED = 2**16
 
 

@@ -5,7 +5,8 @@ from typing import Generic, TypeVar, cast
 
 from torch.fx import GraphModule
 
-from qfx.ir.numbers.target import Rules, Target
+from qfx.ir.numbers.target import Repair, Rules, Target
+from qfx.ir.types import Anything
 
 T = TypeVar("T")
 
@@ -36,6 +37,8 @@ class State:
         canonical: Whether `Canonicalize` has run.
         observed: Whether it holds observers.
         settles: Whether a pass may leave a weight as a `Quotient`, for a recipe to settle.
+        held_out: If set, `Calibrate` has it run the batches, for the check of the result.
+        repairs: What `Annotate` is to give the nodes of these names, after that check.
         file: If its weights are mapped, raises an Error once their file has been written to.
     """
 
@@ -45,6 +48,8 @@ class State:
     canonical = _Field(False)
     observed = _Field(False)
     settles = _Field(False)
+    held_out = _Field[Anything](None)
+    repairs = _Field[Mapping[str, Repair]]({})
     file = _Field[Callable[[], None] | None](None)
 
     def __init__(self, graph: GraphModule) -> None:

@@ -75,6 +75,7 @@ class Observer(nn.Module):
         self.calls = 0
         self.frozen = False
         self.rounded: tuple[str, Compressed] | None = None
+        self.shifts: dict[str, Tensor] = {}  # What recovery added to the biases of its layers.
         self._seen: dict[int, Seen] = {}
         self._first: dict[int, tuple[float, float, float | None]] = {}
         self.saw_change = False
@@ -207,6 +208,8 @@ class MinMax(Observer):
 
 class Dynamic(Observer):
     """Marks the place of a tensor whose range is found on each call. It needs no data."""
+
+    any_format = True
 
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec)

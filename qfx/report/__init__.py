@@ -2,5 +2,6 @@
 
 from qfx.report.comparison import Comparison, compare
 from qfx.report.inspection import Inspection, Layer, inspect
+from qfx.report.measures import Score, Verdict
 
-__all__ = ["Comparison", "Inspection", "Layer", "compare", "inspect"]
+__all__ = ["Comparison", "Inspection", "Layer", "Score", "Verdict", "compare", "inspect"]

@@ -1,41 +1,38 @@
 """What a comparison means, and what to try next, in plain words."""
 
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Iterable, Mapping, Sequence
 
 from qfx.report.inspection import Inspection
 from qfx.report.layers import LayerError
+from qfx.report.measures import Score
 
-_GOOD, _FAIR = 25.0, 15.0  # In dB. docs/accuracy.md has the figures that these come from.
+_GOOD = 25.0  # In dB.
+_FAR = 3  # Times the error that passes.
 _FASTER = 1.05
 _LITTLE_WORK = 2e7  # Multiply-adds that take about as long as a call's fixed costs.
 
 
-def on_accuracy(sqnr: float) -> str:
-    if sqnr == -float("inf"):
+def on_score(score: Score) -> str:
+    if math.isinf(score.strain):
         return "The quantized model is broken: its outputs are not finite, or the float's are zero."
-    error = f"The error is {10 ** (-sqnr / 20):.1%} of the outputs' size"
-    if sqnr >= _GOOD:
-        return f"{error}, which is expected of int8."
-    if sqnr >= _FAIR:
-        return f"{error}: more than int8 needs to lose. Check your own metric."
-    return f"{error}: too large to trust."
+    if score.passes:
+        return f"It keeps the float model's quality: {score}."
+    if score.strain < _FAR:
+        return f"It falls short: {score}. Check your own metric."
+    return f"The error is too large to trust: {score}."
 
 
 def on_parts(parts: Mapping[str, float]) -> str:
     """For outputs that cannot be compared value by value."""
     own = "Judge the results with `metric=`."
     if not parts:
-        return f"The outputs' sizes depend on the data, so they have no SQNR. {own}"
+        return f"The outputs' sizes or order depend on the data, so they are not judged. {own}"
     worst = min(parts, key=parts.__getitem__)
-    verdict = on_accuracy(parts[worst])
     return (
         "Where a model sorts or selects its results, they cannot be compared value by value. "
-        f"{own} In the least exact part, {worst!r}, t{verdict[1:]}"
+        f"{own} The least exact part, {worst!r}, has an SQNR of {parts[worst]:.1f} dB."
     )
-
-
-def is_poor(sqnr: float) -> bool:
-    return sqnr < _FAIR
 
 
 def on_speed(report: Inspection, gain: float) -> str:
@@ -58,9 +55,11 @@ def on_speed(report: Inspection, gain: float) -> str:
     return f"It is no faster than float ({gain:.2f}×), because {cause}."
 
 
-def next_steps(report: Inspection, sqnr: float, errors: Iterable[LayerError]) -> list[str]:
+def next_steps(
+    report: Inspection, scores: Sequence[Score], sqnr: float, errors: Iterable[LayerError]
+) -> list[str]:
     layers, steps = sorted(errors, key=lambda layer: layer.sensitivity), []
-    if sqnr < _GOOD:
+    if not all(x.passes for x in scores) if scores else sqnr < _GOOD:
         if any(name.endswith("weights") for name in report.shares):
             steps.append("Give it more real data, to which it fits each layer's weights.")
         else:

@@ -3,17 +3,36 @@
 import collections
 import contextlib
 import inspect
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import cast
 
 import torch
 from torch import Tensor, nn
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from qfx.data.calls import Call
+from qfx.data.calls import Call, Parameters
+from qfx.engines import Lowered
 from qfx.errors import Error
 from qfx.ir.calls.tree import Tree, tensors_in
+from qfx.ir.edit import value_of
+from qfx.ir.partial import Partial
 from qfx.ir.private import uncompiled
 from qfx.ir.types import Function, Runtime
+from qfx.report.measures import (
+    Ending,
+    Kind,
+    Score,
+    endings,
+    errors,
+    formats_in,
+    is_cache,
+    kind_of,
+    leniency_for,
+    masks_in,
+    plain_name,
+    probe,
+    unpadded,
+)
 from qfx.report.noise import DIFFERENT_SHAPES, Noise
 
 
@@ -22,46 +41,107 @@ class _Output:
 
     def __init__(self) -> None:
         self.noise, self.differs, self.counts = Noise(), False, [0, 0]
-        self.cosines = self.vectors = self.agreed = self.ranked = 0.0
+        self.cosines = self.vectors = self.agreed = self.ranked = self.error = 0.0
+        self.kind: Kind | None = None
 
 
 class Agreement:
     """Measures the outputs that have one shape in both models, and counts the others' rows.
 
+    A cache and the positions that a mask hides do not count.
+
     Args:
+        parameters: The float model's, by whose names masks are known.
         varying: Whether sizes may depend on the data. If not, a difference is an error.
     """
 
-    def __init__(self, varying: bool) -> None:
+    def __init__(
+        self,
+        parameters: Parameters,
+        endings: Mapping[str, Ending],
+        leniency: float = 1,
+        varying: bool = False,
+    ) -> None:
+        self._parameters, self._endings, self._leniency = parameters, endings, leniency
         self._varying, self._outputs = varying, collections.defaultdict[str, _Output](_Output)
 
-    def add(self, expected: object, actual: object, samples: int) -> None:
+    @staticmethod
+    def of(model: nn.Module, quantized: nn.Module) -> "Agreement":
+        graph = quantized.graph if isinstance(quantized, Lowered) else quantized
+        parts = graph.parts.values() if isinstance(graph, Partial) else [graph]
+        graphs = (x.graph if isinstance(x, Lowered) else x for x in parts)
+        leniency = leniency_for(number for x in graphs for number in formats_in(x))
+        return Agreement(Parameters.of(model), endings(graph), leniency, _sizes_vary(graph))
+
+    def add(self, call: Call, expected: object, actual: object) -> None:
+        theirs, ours = _by_name(expected, self._varying), _by_name(actual, self._varying)
         if not self._varying:
-            a, b = tensors_in(expected), tensors_in(actual)
+            a, b = ([x for [x] in found.values()] for found in (theirs, ours))
             if [_shape(x) for x in a] != [_shape(x) for x in b]:
                 raise Error(DIFFERENT_SHAPES)
-            theirs = {str(i): [x] for i, x in enumerate(a)}
-            ours = {str(i): [x] for i, x in enumerate(b)}
-        else:
-            theirs, ours = _by_name(expected), _by_name(actual)
+            ours = {name: [x] for name, x in zip(theirs, b, strict=True)}
+        masks, samples = masks_in(call.named(self._parameters)), samples_in(call, expected)
         for name in theirs | ours:
             output, a, b = self._outputs[name], theirs.get(name, []), ours.get(name, [])
             for side, tensors in enumerate((a, b)):
                 output.counts[side] += sum((*_shape(x), 1)[0] for x in tensors)
             output.differs |= [_shape(x) for x in a] != [_shape(x) for x in b]
             for x, y in () if output.differs else zip(a, b, strict=True):
-                if isinstance(x, Tensor) and x.is_floating_point():
-                    self._measure(output, x, y.to(x.device), samples)
+                if isinstance(x, Tensor) and x.is_floating_point() and x.numel():
+                    output.kind = output.kind or kind_of(name, x, self._endings.get(name))
+                    self._measure(output, x, y.to(x.device), masks, samples)
 
-    def _measure(self, output: _Output, x: Tensor, y: Tensor, samples: int) -> None:
+    def _measure(
+        self, output: _Output, x: Tensor, y: Tensor, masks: Sequence[Tensor], samples: int
+    ) -> None:
+        has_rows = x.ndim == 2 and x.shape[1] > 1 and (len(x) == samples or not self._varying)
+        x, y = unpadded(x, masks), unpadded(y, masks)
         output.noise.add([x], [y])
-        if x.numel():
-            cosines = _cosines(x, y)
-            output.cosines += float(cosines.sum())
-            output.vectors += len(cosines)
-        if x.ndim == 2 and x.shape[1] > 1 and (len(x) == samples or not self._varying):
-            output.agreed += int((x.argmax(1) == y.argmax(1)).sum())
-            output.ranked += len(x)
+        output.cosines += float((cosines := _cosines(x, y)).sum())
+        output.vectors += len(cosines)
+        if output.kind and output.kind is not Kind.VALUES:
+            output.error += float(errors(output.kind, x, y).sum())
+        if has_rows or output.kind is not Kind.VALUES:
+            output.agreed += int((x.argmax(-1) == y.argmax(-1)).sum())
+            output.ranked += x.shape[:-1].numel()
+
+    @property
+    def scores(self) -> list[Score]:
+        """One for each output that is judged."""
+        alike = {name: x for name, x in self._outputs.items() if not x.differs}
+        found = []
+        for name, kind in self._judged({name: x.kind for name, x in alike.items() if x.kind}):
+            x, rows = alike[name], max(alike[name].ranked, 1)
+            error = 10 ** (-x.noise.sqnr / 10) if kind is Kind.VALUES else x.error / rows
+            found.append(Score.of(name, kind, error, self._leniency, x.agreed / rows))
+        return found
+
+    @property
+    def worst(self) -> Score | None:
+        return max(self.scores, key=lambda score: score.strain, default=None)
+
+    def _judged(self, kinds: Mapping[str, Kind]) -> list[tuple[str, Kind]]:
+        """Beside logits, embeddings are only the states that led to them."""
+        logits = {Kind.TOKENS, Kind.CLASSES}.intersection(kinds.values())
+        return [
+            (name, kind)
+            for name, kind in kinds.items()
+            if self._endings.get(name) is not Ending.SELECTION
+            if not (logits and kind is Kind.EMBEDDINGS)
+        ]
+
+    def probed(self, call: Call, result: object, generator: torch.Generator) -> Tensor:
+        """The sum of each judged output's product with a `probe`, in units of its limit."""
+        masks, named = masks_in(call.named(self._parameters)), _by_name(result, varying=False)
+        floats = {n: x for n, [x] in named.items() if torch.is_tensor(x) and x.is_floating_point()}
+        kinds = {n: kind_of(n, x.detach(), self._endings.get(n)) for n, x in floats.items()}
+        total = torch.zeros(())
+        for name, kind in self._judged(kinds):
+            x = unpadded(floats[name], masks)
+            total = (
+                total + (x.nan_to_num(0, 0, 0) * probe(kind, x, generator)).sum() / kind.value**0.5
+            )
+        return total
 
     @property
     def differing(self) -> dict[str, tuple[int, int]]:
@@ -83,7 +163,16 @@ class Agreement:
     @property
     def top1(self) -> float | None:
         first = next(iter(self._outputs.values()), _Output())
-        return first.agreed / first.ranked if first.ranked and not first.differs else None
+        ranks = first.ranked and not first.differs and first.kind is not Kind.EMBEDDINGS
+        return first.agreed / first.ranked if ranks else None
+
+
+def _sizes_vary(graph: nn.Module) -> bool:
+    """Whether the outputs' sizes may depend on the inputs' values."""
+    if not isinstance(graph, torch.fx.GraphModule):
+        return isinstance(graph, Partial)
+    values = map(value_of, graph.graph.output_node().all_input_nodes)
+    return any(free_unbacked_symbols(x) for x in values if isinstance(x, torch.Tensor))
 
 
 def samples_in(call: Call, result: object) -> int:
@@ -102,17 +191,18 @@ def _shape(x: object) -> tuple[int, ...]:
     return tuple(getattr(x, "shape", ()))
 
 
-def _by_name(result: object) -> dict[str, list[Tensor]]:
-    """The tensors of a list's items share their names, as each picture's `boxes` do."""
+def _by_name(result: object, varying: bool) -> dict[str, list[Tensor]]:
+    """If sizes vary, a list's items share their names, as each picture's `boxes` do."""
 
     def names(tree: Tree, name: str) -> list[str]:
-        keys = ["" if tree.kind == "list" else f".{key}" for key in tree.keys]
+        keys = ["" if tree.kind == "list" and varying else f".{key}" for key in tree.keys]
         inner = [x for k, t in zip(keys, tree.children, strict=True) for x in names(t, name + k)]
-        return [name.lstrip(".") or "output"] if tree.kind == "leaf" else inner
+        return [plain_name(name)] if tree.kind == "leaf" else inner
 
     leaves, found = list[tuple[str, Runtime]](), collections.defaultdict(list)
     for name, (_, x) in zip(names(Tree.of(result, "", leaves), ""), leaves, strict=True):
-        found[name].append(x)
+        if not is_cache(name):
+            found[name].append(x)
     return found
 
 

@@ -11,7 +11,6 @@ from typing import SupportsFloat
 import torch
 from torch import nn
 from torch.export import ExportedProgram
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from qfx.capturing import autocast
 from qfx.capturing.eval_mode import evaluating
@@ -19,13 +18,14 @@ from qfx.capturing.foreign import adopt
 from qfx.capturing.model import capture
 from qfx.capturing.program import as_model
 from qfx.data.batches import Batches, Data
-from qfx.data.calls import Call, Inputs
+from qfx.data.calls import Call, Inputs, Parameters
 from qfx.engines import Engine, Lowered, get_engine
 from qfx.engines.deferred import Deferred
 from qfx.engines.timing import interleaved
 from qfx.errors import muted
 from qfx.formats.atomic import PathLike, check_writable, replacing
-from qfx.ir.edit import value_of
+from qfx.ir.analysis.ranges import unlike_calibration
+from qfx.ir.module import Module
 from qfx.ir.partial import Partial
 from qfx.ir.types import Anything
 from qfx.passes.pipeline import apply
@@ -34,6 +34,7 @@ from qfx.report import advice, html
 from qfx.report.agreement import Agreement, part_noise, samples_in, score, scores_a_model
 from qfx.report.inspection import Inspection, inspect, megabytes, table, weight_bytes
 from qfx.report.layers import LayerError, layer_errors
+from qfx.report.measures import Score
 from qfx.report.noise import paired_results
 
 Metric = Callable[[Anything, Anything], SupportsFloat] | Callable[[nn.Module], SupportsFloat]
@@ -47,8 +48,8 @@ class Comparison:
 
     Attributes:
         sqnr: Of all float outputs but the `differing` ones, in dB. None if that leaves none.
-        top1_agreement: How often both models rank the same class first. None unless the first
-            output is (sample, class).
+        top1_agreement: How often both models rank the same class or token first, if the first
+            output has those.
         float_size: The bytes of the float model's weights.
         latency, float_latency: Seconds for the first batch, quantized and in PyTorch's float.
         engine_float_latency: The same for the float model on the quantized model's engine.
@@ -59,6 +60,8 @@ class Comparison:
         differing: The outputs whose shapes differ, as a detector's do, each with how many rows the
             float and the quantized model gave.
         parts: For a model in parts, each part's SQNR on the inputs that the float model gives it.
+        scores: Each output by its own measure: KL divergence, cosine or SQNR.
+        unlike: A message for each input whose range is unlike that in calibration.
     """
 
     inspection: Inspection
@@ -77,6 +80,13 @@ class Comparison:
     differing: dict[str, tuple[int, int]] = dataclasses.field(default_factory=dict, hash=False)
     parts: dict[str, float] = dataclasses.field(default_factory=dict, hash=False)
     engine_float: str = "float"
+    scores: tuple[Score, ...] = ()
+    unlike: tuple[str, ...] = ()
+
+    @property
+    def kl_divergence(self) -> float | None:
+        """Of the first output that is logits, in nats."""
+        return next((x.value for x in self.scores if x.measure == "KL divergence"), None)
 
     @property
     def size(self) -> int:
@@ -90,6 +100,7 @@ class Comparison:
     def to_dict(self) -> dict[str, object]:
         names = [field.name for field in dataclasses.fields(self)[1:] if field.repr]
         facts = {name: getattr(self, name) for name in names} | {"verdict": self._verdict()}
+        facts |= {"scores": list(map(dataclasses.asdict, self.scores)), "unlike": list(self.unlike)}
         return facts | self.inspection.to_dict()
 
     def rows(self) -> list[tuple[str, str]]:
@@ -103,6 +114,7 @@ class Comparison:
         parts = sorted(self.parts.items(), key=lambda part: part[1])[:_SHOWN_PARTS]
         rows = [
             ("your metric", "" if self.metric is None else f"{self.metric:.4g}{baseline}"),
+            ("KL divergence", "" if self.kl_divergence is None else f"{self.kl_divergence:.4f}"),
             ("SQNR", f"{sqnr} on {self.samples} samples"),
             ("cosine", "" if self.cosine is None else f"{self.cosine:.5f}"),
             ("top-1 agreement", agreement),
@@ -134,16 +146,17 @@ class Comparison:
 
     def _repr_html_(self) -> str:
         sqnr = min(self.parts.values(), default=math.inf) if self.sqnr is None else self.sqnr
-        steps = advice.next_steps(self.inspection, sqnr, self.layers)
+        steps = advice.next_steps(self.inspection, self.scores, sqnr, self.layers)
         verdict = " ".join(self._verdict())
         return html.fragment(self.inspection, self.layers, self.rows(), verdict, steps)
 
     def _verdict(self) -> list[str]:
         gain = min(self.float_latency, self.engine_float_latency or math.inf) / self.latency
-        accuracy = [] if self.sqnr is None else [advice.on_accuracy(self.sqnr)]
-        if self.sqnr is None or (self.parts and advice.is_poor(self.sqnr)):
+        worst = max(self.scores, key=lambda score: score.strain, default=None)
+        accuracy = [advice.on_score(worst)] if worst else []
+        if not worst or (self.parts and not worst.passes):
             accuracy.append(advice.on_parts(self.parts))
-        return [*accuracy, advice.on_speed(self.inspection, gain)]
+        return [*self.unlike, *accuracy, advice.on_speed(self.inspection, gain)]
 
 
 @autocast.only({})
@@ -170,15 +183,17 @@ def compare(
     inspection = inspect(quantized)
     graph = quantized.graph if isinstance(quantized, Lowered) else quantized
     of_models = metric is not None and scores_a_model(metric)
-    agreement, sizes, total = Agreement(_sizes_vary(graph)), list[int](), 0.0
-    kept: list[Call] = []
+    agreement, sizes, total = Agreement.of(model, quantized), list[int](), 0.0
+    kept, unlike = list[Call](), dict[str, str]()
     with (
         part_noise(model, quantized.parts if isinstance(quantized, Partial) else {}) as parts,
         contextlib.closing(paired_results(model, quantized, data)) as results,
     ):
         for call, expected, actual in results:
             sizes.append(samples_in(call, expected))
-            agreement.add(expected, actual, sizes[-1])
+            agreement.add(call, expected, actual)
+            if isinstance(graph, Module):
+                unlike = unlike_calibration(graph, call.named(Parameters.of(model))) | unlike
             if metric is not None and not of_models:
                 total += score(metric, expected, actual) * sizes[-1]
             if sum(one.size() for one in kept) < _LAYER_SAMPLES:
@@ -214,15 +229,9 @@ def compare(
         differing=agreement.differing,
         parts={path: noise.sqnr for path, noise in parts.items()},
         engine_float=kind,
+        scores=tuple(agreement.scores),
+        unlike=tuple(unlike.values()),
     )
-
-
-def _sizes_vary(graph: nn.Module) -> bool:
-    """Whether the outputs' sizes may depend on the inputs' values."""
-    if not isinstance(graph, torch.fx.GraphModule):
-        return isinstance(graph, Partial)
-    values = map(value_of, graph.graph.output_node().all_input_nodes)
-    return any(free_unbacked_symbols(x) for x in values if isinstance(x, torch.Tensor))
 
 
 @muted()  # Lowering has said all that already.

@@ -27,6 +27,7 @@ from qfx.ir.numbers.layers import has_quantized_scores, is_compressed_layer
 from qfx.ir.partial import Partial
 from qfx.ir.roles import is_lookup, multiply_adds, role_of
 from qfx.ir.state import State
+from qfx.report.measures import Verdict
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +58,7 @@ class Inspection:
         size: The bytes of all weights.
         tables: The embeddings.
         remarks: Why the engine's programs are slower than they might be, as calls have shown.
+        verdict: What `quantize` found when it checked the graph.
     """
 
     target: str | None
@@ -68,6 +70,7 @@ class Inspection:
     _executed: Callable[[Kernels], int | None] = dataclasses.field(repr=False, compare=False)
     tables: tuple[Layer, ...] = ()
     remarks: tuple[str, ...] = ()
+    verdict: Verdict | None = None
 
     @property
     def in_float(self) -> tuple[Layer, ...]:
@@ -116,10 +119,15 @@ class Inspection:
         names += " executed_float8_share" * ("float8" in self.shares) + " remarks" * bool(
             self.remarks
         )
-        return {name: getattr(self, name) for name in names.split()} | {
-            name: [dataclasses.asdict(layer) for layer in getattr(self, name)]
-            for name in ("layers", "in_float", "in_pytorch", "tables")
-        }
+        checked = {"quality": dataclasses.asdict(self.verdict)} if self.verdict else {}
+        return (
+            {name: getattr(self, name) for name in names.split()}
+            | checked
+            | {
+                name: [dataclasses.asdict(layer) for layer in getattr(self, name)]
+                for name in ("layers", "in_float", "in_pytorch", "tables")
+            }
+        )
 
     def __str__(self) -> str:
         return table(self.rows())
@@ -142,6 +150,7 @@ class Inspection:
             ("target", self.target or "none"),
             ("engine", where if self.engine else "none: the graph runs in PyTorch"),
             ("weights", megabytes(self.size)),
+            *([("quality", str(self.verdict))] if self.verdict else ()),
             *self._share_rows(),
             *(_grouped("wider", noted) if noted else ()),
             *_grouped("in float", [*self.in_float, *tables]),
@@ -216,6 +225,7 @@ def inspect(module: nn.Module) -> Inspection:
         executed,
         tuple(_layer(node, None) for node in nodes if is_lookup(node)),
         tuple(lowered.remarks() if lowered else ()),
+        Verdict.of(graph),
     )
 
 
@@ -241,6 +251,9 @@ def _merged(model: Partial) -> Inspection:
         _executed=lambda kind: _total([part._executed(kind) for part in parts]),
         tables=tuple(x for part in parts for x in part.tables),
         remarks=tuple(x for part in parts for x in part.remarks),
+        verdict=max(
+            filter(None, (x.verdict for x in parts)), key=lambda x: x.score.strain, default=None
+        ),
     )
 
 

@@ -1,8 +1,7 @@
 """Running two models on the same data, and measuring how far their outputs differ."""
 
-import contextlib
 import math
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -10,8 +9,6 @@ from torch import Tensor, nn
 from qfx.capturing.eval_mode import evaluating
 from qfx.data.batches import Batches, blaming
 from qfx.data.calls import Call
-from qfx.errors import Error
-from qfx.ir.calls.tree import tensors_in
 
 DIFFERENT_SHAPES = "The two models' outputs differ in shape. Pass a model and its copy."
 
@@ -54,16 +51,4 @@ def paired_results(
             with blaming(f"{batches.purpose.title()} batch {index}"):
                 expected = None if model is None else call.map(torch.clone)(model)
                 actual = call.map(torch.clone)(other)
-            yield call, expected, actual
-
-
-def paired_outputs(
-    model: nn.Module | None, other: nn.Module, batches: Batches
-) -> Iterator[tuple[Call, list[Tensor], list[Tensor]]]:
-    """The same, with the tensors in each result, which must have the same shapes."""
-    with contextlib.closing(paired_results(model, other, batches)) as results:
-        for call, *pair in results:
-            expected, actual = map(tensors_in, pair)
-            if model is not None and [x.shape for x in expected] != [x.shape for x in actual]:
-                raise Error(DIFFERENT_SHAPES)
             yield call, expected, actual

@@ -9,6 +9,7 @@ class Cause(enum.StrEnum):
 
     EXCLUDED = "excluded"
     BUDGET = "budget"
+    QUALITY = "quality"  # The check of the result had it repaired.
     TARGET = "target"  # The target does not quantize such an op, or not in that place.
     UNSUPPORTED = "unsupported"  # Quantizing it would be wrong, or qfx cannot.
     UNCALIBRATED = "uncalibrated"

@@ -25,6 +25,8 @@ class Spec:
         dynamic: Whether each call takes the range from its own data, so that nothing is observed.
         block_size: For a weight, how many neighbouring input channels share a scale, within each
             output channel.
+        per_token: For a layer's input, whether each call gives each row its own scale, or for a
+            conv each sample. Such a spec is dynamic and symmetric.
     """
 
     dtype: torch.dtype = torch.int8
@@ -35,6 +37,7 @@ class Spec:
     eps: float = 2.0**-40
     dynamic: bool = False
     block_size: int | None = None
+    per_token: bool = False
 
     def __post_init__(self) -> None:
         if self.bounds is not None:
@@ -53,7 +56,12 @@ class Spec:
         if not self.eps > 0:
             raise Error(f"A Spec's eps must be positive, not {self.eps}.")
         plain = info.bits == 8 and (self.qmin, self.qmax) == (info.min, info.max)
-        if self.dynamic and (self.symmetric or self.axis is not None or not plain):
+        if self.per_token:
+            if self.axis is not None or info.bits != 8:
+                raise Error("A Spec with `per_token` has 8 bits, and no `axis` or `block_size`.")
+            object.__setattr__(self, "dynamic", True)
+            object.__setattr__(self, "symmetric", True)
+        elif self.dynamic and (self.symmetric or self.axis is not None or not plain):
             raise Error("A dynamic Spec is asymmetric, per tensor, and uses all of 8 bits.")
 
     def widened(self) -> "Spec | None":

@@ -1,6 +1,7 @@
 """A target: what an engine wants from a Q/DQ graph. Each base class is one group of its fields."""
 
 import dataclasses
+import enum
 from collections.abc import Iterable, Set
 from typing import Literal
 
@@ -90,6 +91,16 @@ class Arithmetic:
     int32_bias: bool = True
     whole_graph: bool = False
     fixed_point: bool = False
+
+
+class Repair(enum.Enum):
+    """What a layer gets if the quantized model falls short, from the cheapest means on."""
+
+    BIAS = "a corrected bias"
+    PER_TOKEN = "a scale for each token"
+    WEIGHTS = "its input in float"
+    WIDER = "8 bits"
+    FLOAT = "it in float"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -19,7 +19,7 @@ from qfx.ir.numbers.spec import Spec
 from qfx.ir.roles import WEIGHTED, check_role, is_product, role_of
 from qfx.ir.state import State
 from qfx.passes.base import Pass
-from qfx.passes.quantize.overrides import Overrides, choices, resolved
+from qfx.passes.quantize.overrides import Overrides, choices, reason_for, resolved
 from qfx.passes.quantize.weight_specs import annotate_tables, note_blocks, second_operand
 from qfx.passes.rewrite.fused_attention import attention_products
 from qfx.targets import Target, get_target
@@ -97,6 +97,9 @@ class Annotate(Pass):
             if is_product(node):
                 note_blocks(node, own.weight, 1)
         annotate_tables(chosen_for)
+        for node in graph.graph.nodes:
+            if repair := State(graph).repairs.get(node.name):
+                set_reason(node, reason_for(repair))
         if not any(map(annotation_of, graph.graph.nodes)):
             reasons = collections.Counter(reason_of(node) for node in graph.graph.nodes)
             why = "; ".join(f"{count} × {reason}" for reason, count in reasons.items() if reason)
@@ -164,6 +167,8 @@ def _obstacle(node: Node, target: Target) -> str | None:
         return "it computes in float64"
     if node.kwargs.get("alpha", 1) != 1:
         return "it scales an operand by alpha"
+    if target.activation and target.activation.per_token and not _takes_token_scales(node):
+        return "only a layer with a matrix of weights takes a scale for each token"
     if not target.calibrated and is_product(node) and constant_of(node.args[1]) is None:
         if target.activation is None:
             return "it has no constant weight, and only weights are quantized"
@@ -175,6 +180,10 @@ def _obstacle(node: Node, target: Target) -> str | None:
         if constant is not None and role_of(node) not in WEIGHTED and not constant.isfinite().all():
             return "a constant operand is not finite"
     return None
+
+
+def _takes_token_scales(node: Node) -> bool:
+    return is_product(node) and value_of(node.args[1]).ndim > 1
 
 
 def _choose(eligible: Mapping[Node, Target]) -> set[Node]:

@@ -4,6 +4,7 @@ import dataclasses
 
 from torch.fx import GraphModule
 
+from qfx.ir.state import State
 from qfx.passes import distributed
 from qfx.passes.base import observers
 from qfx.passes.running import DataPass, observe
@@ -28,7 +29,8 @@ class Calibrate(DataPass):
         sharded = distributed.is_sharded(self.distributed)
         if sharded:
             distributed.check_mergeable(observers(graph))
-        observe(graph, self._data(graph))
+        held_out = State(graph).held_out
+        (held_out.observe if held_out else observe)(graph, self._data(graph))
         if sharded:
             distributed.merge_observers(observers(graph))
         return False

@@ -30,7 +30,7 @@ from qfx.observers import Observer
 from qfx.observers.base import qparams
 from qfx.passes.base import Pass, observer_calls
 from qfx.passes.npu.limit_shifts import Grids
-from qfx.passes.quantize import uncalibrated
+from qfx.passes.quantize import per_token, uncalibrated
 from qfx.passes.quantize.bias_grids import with_biases
 from qfx.targets import Target
 
@@ -40,8 +40,8 @@ class InsertQDQ(Pass):
     """conv(observer_0(x), observer_1(w))    →    conv(DQ(Q(x)), DQ(quantized weight))
 
     The target may also have biases quantized, and scales held to the limits of a fixed-point NPU.
-    A dynamic spec gives DQ(Q(x, *choose_qparams(x))). A layer that calibration says nothing about
-    stays in float.
+    A dynamic spec gives DQ(Q(x, *choose_qparams(x))), and one with `per_token` gives
+    layer(DQ(Q(x / s))) × s. A layer that calibration says nothing about stays in float.
 
     Attributes:
         fold_weights: Whether weights are stored as integers. If not, they stay in float behind a
@@ -57,7 +57,10 @@ class InsertQDQ(Pass):
         observers = observer_calls(graph)
         target, rules = State(graph).target, State(graph).rules
         for node in [node for node in observers if observers[node].spec.dynamic]:
-            replace(node, _dynamic(node, observers.pop(node).spec))
+            if (spec := observers.pop(node).spec).per_token:
+                per_token.insert(node, spec)
+            else:
+                replace(node, _dynamic(node, spec))
         if not rules.every_op:
             self._blocks(graph, observers)
         grid_of = functools.cache(roomy_grid if rules.roomy_grids else Observer.grid)

@@ -8,8 +8,9 @@ from torch.fx import GraphModule, Node
 from qfx.errors import Error
 from qfx.ir.analysis.origin import Pattern, select
 from qfx.ir.numbers.reasons import Cause, Reason
-from qfx.ir.numbers.target import Specs
-from qfx.targets import Target, get_target
+from qfx.ir.numbers.target import Repair, Specs
+from qfx.ir.state import State
+from qfx.targets import Target, get_target, repairs_for
 
 Override = Target | str | None
 Overrides = Mapping[Pattern, Override] | Mapping[str, Override]
@@ -36,6 +37,21 @@ def with_specs(target: Target, other: Target) -> Target:
     return dataclasses.replace(target, **specs)
 
 
+def reason_for(repair: Repair) -> Reason:
+    return Reason(Cause.QUALITY, f"the model's quality needs {repair.value}")
+
+
+def _repaired(target: Target, repair: Repair) -> Target | Reason:
+    if repair is Repair.BIAS:
+        return target
+    if repair is Repair.WIDER:
+        table = target.embedding and (target.embedding.widened() or target.embedding)
+        weight = target.weight.widened() or target.weight
+        return dataclasses.replace(target, weight=weight, embedding=table)
+    other = repairs_for(target).get(repair)
+    return with_specs(target, other) if other else reason_for(repair)
+
+
 def choices(
     graph: GraphModule, target: Target, exclude: Iterable[Pattern], overrides: Overrides | None
 ) -> dict[Node, Target | Reason]:
@@ -46,6 +62,9 @@ def choices(
         for node, label in select(graph, [pattern], "overrides").items():
             why = Reason(Cause.EXCLUDED, f"`overrides` keeps {label!r} in float", label)
             found[node] = mixed or why
+    for node, own in found.items():
+        if isinstance(own, Target) and (repair := State(graph).repairs.get(node.name)):
+            found[node] = _repaired(own, repair)
     for node, label in select(graph, exclude).items():
         found[node] = Reason(Cause.EXCLUDED, f"excluded by {label!r}", label)
     return found

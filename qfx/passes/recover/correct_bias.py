@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
+from qfx.ir.state import State
 from qfx.passes import distributed
 from qfx.passes.recover.layers import Layer, has_zero_row, layers
 from qfx.passes.running import DataPass, watch
@@ -31,8 +32,11 @@ class CorrectBias(DataPass):
 
     def run(self, graph: GraphModule) -> bool:
         batches = self._data(graph).first(self.samples, graph)
+        repaired = State(graph).repairs
         means = [
-            Means(layer) for layer in layers(graph) if layer.input_grid and not layer.rounded()
+            Means(layer)
+            for layer in layers(graph)
+            if (not layer.rounded() if layer.input_grid else layer.node.name in repaired)
         ]
         watch(graph, batches, [(one.layer.input, one.see) for one in means])
         sharded = distributed.is_sharded(self.distributed)
@@ -51,8 +55,8 @@ class Means:
     def see(self, x: Tensor) -> None:
         self.padded |= self.layer.weight.ndim == 2 and x.ndim > 2 and has_zero_row(x)
         self.exact.append(self._of(x.float()))
-        assert self.layer.input_grid is not None
-        self.quantized.append(self._of(self.layer.input_grid.fake_quantize(x)))
+        grid = self.layer.input_grid
+        self.quantized.append(self._of(grid.fake_quantize(x)) if grid else self.exact[-1])
 
     def _of(self, x: Tensor) -> Tensor:
         window = self.layer.window() if self.layer.weight.ndim > 2 else []

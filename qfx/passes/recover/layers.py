@@ -67,6 +67,8 @@ class Layer:
         old = literal(self.node, 2)
         before = old and observed_constant(old)
         bias = shift.to(self.weight.dtype) + (0 if before is None else before)
+        shifts = self.observer.shifts
+        shifts[self.node.name] = shifts.get(self.node.name, 0) + shift.to(self.weight.dtype)
         reader, position = (old, 0) if old and old.op == "call_module" else (self.node, 2)
         reader.update_arg(position, add_constant(reader, f"{name_of(self.node)}.bias", bias))
 

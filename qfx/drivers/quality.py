@@ -1,0 +1,118 @@
+"""Checking a quantized graph on held-out samples, and repairing it if it falls short."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from qfx.data.calls import Call, Parameters
+from qfx.drivers.blame import blame
+from qfx.drivers.repairs import Options, fewest
+from qfx.drivers.simulation import Simulation, Specs, result_of
+from qfx.errors import muted, progress, warn
+from qfx.ir.edit import is_random
+from qfx.ir.module import Module
+from qfx.ir.numbers.target import Repair
+from qfx.ir.state import State
+from qfx.passes import distributed
+from qfx.passes.base import observers
+from qfx.passes.quantize.held_out import HeldOut
+from qfx.report.agreement import Agreement
+from qfx.report.measures import Score, Verdict, endings, leniency_for
+
+Repairs = Mapping[str, Repair]
+"""By the names of nodes, which are the same each time that a recipe runs."""
+Prepare = Callable[[Repairs], tuple[Module, HeldOut]]
+
+_AIM = 0.6  # Of the limit, since other data will differ from a few samples.
+_ROUNDS, _ROOM = 3, 2**30
+
+
+def checked(graph: Module, prepare: Prepare, sharded: bool) -> Module:
+    """The calibrated graph, with a verdict among its notes, and any repairs that it needs."""
+    prepared, held_out = prepare({})
+    if not State(prepared).observed or any(map(is_random, graph.graph.nodes)):
+        return prepared
+    progress.info("Checking the result")
+    trial = _Trial(
+        graph, prepared, held_out, leniency_for(x.spec.format for x in observers(prepared))
+    )
+    first = score = distributed.gathered(trial.worst({}), sharded)[0]
+    repairs = dict[str, Repair]()
+    for _ in range(_ROUNDS if State(prepared).rules.mixes else 0):
+        if score is None or score.passes:
+            break
+        progress.info("Finding the layers to repair")
+        if not (more := distributed.gathered(trial.repairs(), sharded)[0]):
+            break
+        with muted():
+            repaired = _Trial(graph, *prepare(repairs | more), trial.leniency)
+        after = distributed.gathered(repaired.worst({}), sharded)[0]
+        if after is None or after.strain >= score.strain:
+            break
+        trial, score, repairs = repaired, after, repairs | more
+    if first and score:
+        _record(trial, first, score, len(repairs))
+    return trial.prepared
+
+
+def _record(trial: "_Trial", first: Score, last: Score, repaired: int) -> None:
+    samples = sum(call.size() for call in trial.held_out.calls)
+    apart = bool(trial.held_out.without) or all(x.frozen for x in observers(trial.prepared))
+    Verdict(last, first.value, repaired, samples, apart).keep(trial.prepared)
+    if not last.passes:
+        warn(
+            f"The quantized model falls short: {last}, on {samples} of the calibration samples. "
+            "No repair that keeps it quantized was enough. Check it with `qfx.compare`, calibrate "
+            "on more real data, or use a target with more bits."
+        )
+
+
+@dataclasses.dataclass
+class _Trial:
+    graph: Module
+    prepared: Module
+    held_out: HeldOut
+    leniency: float
+
+    @functools.cached_property
+    def _simulation(self) -> Simulation:
+        return Simulation(self.prepared, self.held_out)
+
+    @functools.cached_property
+    def _expected(self) -> list[object]:
+        with torch.no_grad():
+            return [result_of(self.graph, call) for call in self.held_out.calls]
+
+    def _agreement(self) -> Agreement:
+        return Agreement(
+            Parameters.of(self.graph), endings(self.graph), self.leniency, varying=True
+        )
+
+    def worst(self, spared: Mapping[Node, Specs]) -> Score | None:
+        agreement = self._agreement()
+        for call, expected in zip(self.held_out.calls, self._expected, strict=True):
+            agreement.add(call, expected, self._simulation.result(call, spared))
+        return agreement.worst
+
+    def repairs(self) -> dict[str, Repair]:
+        target = State(self.prepared).target
+        assert target is not None
+        self._simulation.room = _ROOM
+        options = Options(self._simulation, target)
+        specs = {op: options.of(op) for op in self._simulation.ops}
+        tokens = {op: x[Repair.PER_TOKEN] for op, x in specs.items() if Repair.PER_TOKEN in x}
+        generator, agreement = torch.Generator().manual_seed(0), self._agreement()
+
+        def probed(call: Call, result: object) -> Tensor:
+            return agreement.probed(call, result, generator)
+
+        def suffice(chosen: Mapping[Node, Repair]) -> bool:
+            score = self.worst({op: specs[op][repair] for op, repair in chosen.items()})
+            return score is None or score.strain <= _AIM
+
+        moves = options.moves(blame(self._simulation, self.held_out.calls, tokens, probed))
+        return {op.name: repair for op, repair in fewest(list(moves), suffice).items()}

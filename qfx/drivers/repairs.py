@@ -1,0 +1,115 @@
+"""Choosing the fewest and cheapest changes to layers that bring a graph's error down."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+
+from torch.fx import Node
+
+from qfx.drivers.blame import Blame
+from qfx.drivers.simulation import Simulation, Specs, is_correctable
+from qfx.ir.analysis.shapes import example_shape
+from qfx.ir.edit import operand
+from qfx.ir.numbers.spec import Spec
+from qfx.ir.numbers.target import Repair, Target
+from qfx.ir.roles import is_lookup, is_product, multiply_adds, role_of
+from qfx.targets import repairs_for
+
+_WIDER_GAIN = 100  # About how much less noise 8 bits in channels have than 4 in blocks.
+_SHARE_OF_ANY = 0.002  # Each change costs so much of the model's time, however small its op is.
+_MOST_IN_FLOAT = 0.75
+_TIMES = {
+    None: 0.0,
+    Repair.BIAS: 0.01,
+    Repair.WIDER: 0.5,
+    Repair.PER_TOKEN: 0.3,
+    Repair.WEIGHTS: 1.0,
+    Repair.FLOAT: 1.5,
+}
+"""About how much each adds to a layer's time and size, over float's."""
+
+
+class Move(NamedTuple):
+    op: Node
+    repair: Repair
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The repairs that each op can have, and that the target's engine runs fast."""
+
+    simulation: Simulation
+    target: Target
+
+    def of(self, op: Node) -> dict[Repair, Specs]:
+        observers, found = self.simulation.observers, dict[Repair, Specs]()
+        stored = operand(op, not is_lookup(op)) if is_product(op) or is_lookup(op) else None
+        if stored not in observers or not self.simulation.is_weight(stored):
+            return {Repair.FLOAT: Specs()}
+        weight, given = observers[stored].spec, observers.get(operand(op))
+        activation = given.spec if given and not is_lookup(op) else None
+        if not activation and is_correctable(op):
+            found[Repair.BIAS] = Specs(None, weight)
+        if wider := weight.widened():
+            found[Repair.WIDER] = Specs(activation, wider)
+        elif activation and role_of(op) in ("linear", "matmul"):
+            for repair, other in repairs_for(self.target).items():
+                if other.activation is None or not activation.per_token:
+                    found[repair] = Specs(other.activation, _along(other.weight, weight))
+        return found | {Repair.FLOAT: Specs()}
+
+    def moves(self, blames: Mapping[Node, Blame]) -> Iterator[Move]:
+        """In the order of the error that each removes for its cost."""
+        work = {op: multiply_adds(op, example_shape) for op in blames}
+        total = max(sum(work.values()), 1)
+        chains = [
+            (gain, index, Move(op, repair))
+            for op, one in blames.items()
+            for index, (gain, repair) in enumerate(self._chain(op, one, work[op] / total))
+        ]
+        in_float = 0
+        for _, _, move in sorted(chains, key=lambda item: (-item[0], item[1])):
+            added = work[move.op] * (move.repair is Repair.FLOAT)
+            if in_float + added <= _MOST_IN_FLOAT * total:
+                in_float += added
+                yield move
+
+    def _chain(self, op: Node, blame: Blame, share: float) -> Iterator[tuple[float, Repair]]:
+        """An op's repairs in turn, without those that a later one beats, each with its gain."""
+        left = {
+            None: blame.activation + blame.weight,
+            Repair.WIDER: blame.activation + blame.weight / _WIDER_GAIN,
+            Repair.PER_TOKEN: blame.per_token + blame.centred,
+            Repair.BIAS: blame.centred,
+            Repair.WEIGHTS: blame.centred,
+            Repair.FLOAT: 0.0,
+        }
+        now, later = None, list(self.of(op))
+        while later:
+            gains = {
+                x: (left[now] - left[x]) / ((_TIMES[x] - _TIMES[now]) * (share + _SHARE_OF_ANY))
+                for x in later
+            }
+            now = max(later, key=gains.__getitem__)
+            if not gains[now] > 0:
+                return
+            yield gains[now], now
+            later = later[later.index(now) + 1 :]
+
+
+def _along(spec: Spec, own: Spec) -> Spec:
+    return dataclasses.replace(spec, axis=own.axis)
+
+
+def fewest(
+    moves: list[Move], suffice: Callable[[Mapping[Node, Repair]], bool]
+) -> dict[Node, Repair]:
+    """The shortest start of the list that is enough, or else all. One or two often are."""
+    low, high = 0, 1
+    while high < len(moves) and not suffice(dict(moves[:high])):
+        low, high = high, high * 4
+    high = min(high, len(moves))
+    while high - low > max(high // 8, 1):
+        middle = (low + high) // 2
+        low, high = (low, middle) if suffice(dict(moves[:middle])) else (middle, high)
+    return dict(moves[:high])
