@@ -180,7 +180,9 @@ def repairs_for(target: Target) -> dict[Repair, Target]:
         tokens = Spec(dtype=target.activation.dtype, per_token=True)
         found[Repair.PER_TOKEN] = dataclasses.replace(target, activation=tokens)
     if target.on_cpu or target.engine == _GPU.engine:  # The others fold such weights to float.
-        found[Repair.WEIGHTS] = PRESETS["cpu-w8" if target.on_cpu else "gpu-w8"]
+        found[Repair.WEIGHTS] = found[Repair.BIAS] = PRESETS[
+            "cpu-w8" if target.on_cpu else "gpu-w8"
+        ]
     return found
 
 

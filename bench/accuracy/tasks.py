@@ -90,8 +90,8 @@ def image_encoder(name: str) -> Task:
 
 def speech(split: str, count: int) -> list[tuple[str, np.ndarray]]:
     """Sentences of plain words, spoken by espeak-ng."""
-    sentences = (x.strip() for text in paragraphs(split) for x in text.split(" . "))
-    plain = [x for x in sentences if re.fullmatch(r"[A-Z][a-z ,]{50,120}", x)][:count]
+    sentences = (x.strip() for text in paragraphs(split) for x in re.split(r" ?\. ", text))
+    plain = [x for x in sentences if re.fullmatch(r"[A-Za-z ,]{50,130}", x)][:count]
     found = []
     for text in plain:
         command = ["espeak-ng", "--stdout", "-v", "en-us", "-s", "150", "--stdin"]

@@ -27,8 +27,9 @@ Repairs = Mapping[str, Repair]
 """By the names of nodes, which are the same each time that a recipe runs."""
 Prepare = Callable[[Repairs], tuple[Module, HeldOut]]
 
-_AIM = 0.6  # Of the limit, since other data will differ from a few samples.
-_ROUNDS, _ROOM = 3, 2**30
+_AIMS = 0.5, 0.3, 0.1
+"""Of the limit, in each round, since quantizing again and other data change the error a little."""
+_ROOM = 2**30
 
 
 def checked(graph: Module, prepare: Prepare, sharded: bool) -> Module:
@@ -41,21 +42,22 @@ def checked(graph: Module, prepare: Prepare, sharded: bool) -> Module:
         graph, prepared, held_out, leniency_for(x.spec.format for x in observers(prepared))
     )
     first = score = distributed.gathered(trial.worst({}), sharded)[0]
-    repairs = dict[str, Repair]()
-    for _ in range(_ROUNDS if State(prepared).rules.mixes else 0):
+    best, repairs = (trial, score, 0), dict[str, Repair]()
+    for aim in _AIMS if State(prepared).rules.mixes else ():
         if score is None or score.passes:
             break
         progress.info("Finding the layers to repair")
-        if not (more := distributed.gathered(trial.repairs(), sharded)[0]):
+        if not (more := distributed.gathered(trial.repairs(aim), sharded)[0]):
             break
+        repairs |= more
         with muted():
-            repaired = _Trial(graph, *prepare(repairs | more), trial.leniency)
-        after = distributed.gathered(repaired.worst({}), sharded)[0]
-        if after is None or after.strain >= score.strain:
-            break
-        trial, score, repairs = repaired, after, repairs | more
+            trial = _Trial(graph, *prepare(dict(repairs)), trial.leniency)
+        score = distributed.gathered(trial.worst({}), sharded)[0]
+        if score and best[1] and score.strain < best[1].strain:
+            best = trial, score, len(repairs)
+    trial, score, count = best
     if first and score:
-        _record(trial, first, score, len(repairs))
+        _record(trial, first, score, count)
     return trial.prepared
 
 
@@ -98,13 +100,12 @@ class _Trial:
             agreement.add(call, expected, self._simulation.result(call, spared))
         return agreement.worst
 
-    def repairs(self) -> dict[str, Repair]:
+    def repairs(self, aim: float) -> dict[str, Repair]:
         target = State(self.prepared).target
         assert target is not None
         self._simulation.room = _ROOM
         options = Options(self._simulation, target)
         specs = {op: options.of(op) for op in self._simulation.ops}
-        tokens = {op: x[Repair.PER_TOKEN] for op, x in specs.items() if Repair.PER_TOKEN in x}
         generator, agreement = torch.Generator().manual_seed(0), self._agreement()
 
         def probed(call: Call, result: object) -> Tensor:
@@ -112,7 +113,9 @@ class _Trial:
 
         def suffice(chosen: Mapping[Node, Repair]) -> bool:
             score = self.worst({op: specs[op][repair] for op, repair in chosen.items()})
-            return score is None or score.strain <= _AIM
+            return score is None or score.strain <= aim
 
-        moves = options.moves(blame(self._simulation, self.held_out.calls, tokens, probed))
-        return {op.name: repair for op, repair in fewest(list(moves), suffice).items()}
+        moves = options.moves(blame(self._simulation, self.held_out.calls, specs, probed))
+        chosen = fewest(list(moves), suffice)
+        del self._simulation  # With the weights that it kept.
+        return {op.name: repair for op, repair in chosen.items()}

@@ -13,6 +13,7 @@ from qfx.drivers.quality import Repairs, checked
 from qfx.drivers.read_only import ReadOnly, Written
 from qfx.errors import Error
 from qfx.ir.module import Module
+from qfx.ir.numbers.target import Repair
 from qfx.ir.state import State
 from qfx.ir.weights import own, shared_copy, storages_of
 from qfx.passes import Pass
@@ -89,7 +90,8 @@ class Recipe:
             steps, held_out = self._steps(batches, exclude), HeldOut()
             ends = (i for i, step in enumerate(steps) if isinstance(step, passes.InsertQDQ))
             first, last[:] = steps[: (end := next(ends, len(steps)))], steps[end:]
-            if repairs and not any(isinstance(step, passes.CorrectBias) for step in first):
+            corrects = any(isinstance(step, passes.CorrectBias) for step in first)
+            if Repair.BIAS in repairs.values() and not corrects:
                 first.append(passes.CorrectBias(batches, distributed=self.distributed))
             prepared = _applied(first, graph, repairs=repairs, held_out=held_out)
             held_out.calls = held_out.calls or list(batches.first(1, graph))

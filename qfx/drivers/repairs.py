@@ -7,24 +7,24 @@ from typing import NamedTuple
 from torch.fx import Node
 
 from qfx.drivers.blame import Blame
-from qfx.drivers.simulation import Simulation, Specs, is_correctable
+from qfx.drivers.simulation import Simulation, Specs
 from qfx.ir.analysis.shapes import example_shape
-from qfx.ir.edit import operand
+from qfx.ir.edit import operand, value_of
 from qfx.ir.numbers.spec import Spec
 from qfx.ir.numbers.target import Repair, Target
 from qfx.ir.roles import is_lookup, is_product, multiply_adds, role_of
+from qfx.ir.state import State
 from qfx.targets import repairs_for
 
-_WIDER_GAIN = 100  # About how much less noise 8 bits in channels have than 4 in blocks.
 _SHARE_OF_ANY = 0.002  # Each change costs so much of the model's time, however small its op is.
 _MOST_IN_FLOAT = 0.75
 _TIMES = {
     None: 0.0,
-    Repair.BIAS: 0.01,
-    Repair.WIDER: 0.5,
     Repair.PER_TOKEN: 0.3,
     Repair.WEIGHTS: 1.0,
-    Repair.FLOAT: 1.5,
+    Repair.BIAS: 1.1,
+    Repair.WIDER: 1.2,
+    Repair.FLOAT: 3.0,
 }
 """About how much each adds to a layer's time and size, over float's."""
 
@@ -48,15 +48,30 @@ class Options:
             return {Repair.FLOAT: Specs()}
         weight, given = observers[stored].spec, observers.get(operand(op))
         activation = given.spec if given and not is_lookup(op) else None
-        if not activation and is_correctable(op):
-            found[Repair.BIAS] = Specs(None, weight)
+        corrects = role_of(op) == "linear" and value_of(stored).ndim == 2
         if wider := weight.widened():
             found[Repair.WIDER] = Specs(activation, wider)
+        elif (
+            not activation
+            and corrects
+            and State(self.simulation.graph).repairs.get(op.name) is not Repair.BIAS
+        ):
+            found[Repair.BIAS] = Specs(None, weight, corrected=True)
         elif activation and role_of(op) in ("linear", "matmul"):
             for repair, other in repairs_for(self.target).items():
-                if other.activation is None or not activation.per_token:
-                    found[repair] = Specs(other.activation, _along(other.weight, weight))
+                found[repair] = Specs(
+                    other.activation, _along(other.weight, weight), repair is Repair.BIAS
+                )
+            if activation.per_token or self._steps_on_cpu:
+                found.pop(Repair.PER_TOKEN, None)
+            if not corrects:
+                found.pop(Repair.BIAS, None)
         return found | {Repair.FLOAT: Specs()}
+
+    @property
+    def _steps_on_cpu(self) -> bool:
+        """For one token at a time, finding its scale takes longer than the int8 kernel saves."""
+        return self.target.on_cpu and bool(self.simulation.graph.signature.state)
 
     def moves(self, blames: Mapping[Node, Blame]) -> Iterator[Move]:
         """In the order of the error that each removes for its cost."""
@@ -65,7 +80,7 @@ class Options:
         chains = [
             (gain, index, Move(op, repair))
             for op, one in blames.items()
-            for index, (gain, repair) in enumerate(self._chain(op, one, work[op] / total))
+            for index, (gain, repair) in enumerate(self._chain(one, work[op] / total))
         ]
         in_float = 0
         for _, _, move in sorted(chains, key=lambda item: (-item[0], item[1])):
@@ -74,17 +89,9 @@ class Options:
                 in_float += added
                 yield move
 
-    def _chain(self, op: Node, blame: Blame, share: float) -> Iterator[tuple[float, Repair]]:
+    def _chain(self, left: Blame, share: float) -> Iterator[tuple[float, Repair]]:
         """An op's repairs in turn, without those that a later one beats, each with its gain."""
-        left = {
-            None: blame.activation + blame.weight,
-            Repair.WIDER: blame.activation + blame.weight / _WIDER_GAIN,
-            Repair.PER_TOKEN: blame.per_token + blame.centred,
-            Repair.BIAS: blame.centred,
-            Repair.WEIGHTS: blame.centred,
-            Repair.FLOAT: 0.0,
-        }
-        now, later = None, list(self.of(op))
+        now, later = None, [x for x in left if x]
         while later:
             gains = {
                 x: (left[now] - left[x]) / ((_TIMES[x] - _TIMES[now]) * (share + _SHARE_OF_ANY))

@@ -1,7 +1,7 @@
 """Running a calibrated graph as if it were converted, with some of its layers spared."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -9,9 +9,11 @@ from torch import Tensor
 from torch.fx import Node
 
 from qfx.data.calls import Call
-from qfx.ir.edit import constant_of, is_mutation, nodes_in, operand, value_of
+from qfx.ir.edit import constant_of, is_mutation, nodes_in, operand
 from qfx.ir.module import Module
+from qfx.ir.numbers.annotations import reason_of
 from qfx.ir.numbers.grid import Grid
+from qfx.ir.numbers.reasons import SMOOTHING
 from qfx.ir.numbers.spec import Spec
 from qfx.ir.roles import WEIGHTED, is_lookup, role_of
 from qfx.ir.run import Step, plain, run
@@ -28,10 +30,17 @@ class Specs(NamedTuple):
 
     activation: Spec | None = None
     weight: Spec | None = None
+    corrected: bool = False
 
 
-def is_correctable(op: Node) -> bool:
-    return role_of(op) == "linear" and value_of(op.args[1]).ndim == 2
+def _smoothing_of(layer: Node) -> Tensor | None:
+    """The factor that SmoothQuant gave a linear layer's input, and took from its weight."""
+    x = operand(layer)
+    while x.op == "call_module" or (reason_of(x) == SMOOTHING and role_of(x) == "add"):
+        x = operand(x)
+    return (
+        constant_of(x.args[1]) if reason_of(x) == SMOOTHING and role_of(layer) == "linear" else None
+    )
 
 
 def result_of(graph: Module, call: Call, step: Step = plain) -> object:
@@ -60,57 +69,65 @@ class Simulation:
         }
         readers = {user for call in self.observers for user in call.users}
         self.ops = sorted(x for x in readers - unranged.layers.keys() if x.op == "call_function")
-        self.room, self._weights = 0, dict[tuple[Node, Spec], Tensor]()
+        self.room, self._weights = 0, dict[object, Tensor]()
         self._grid = functools.cache(self._grid_of)
 
     def result(self, call: Call, spared: Mapping[Node, Specs]) -> object:
         ops = set(self.ops)
 
         def step(node: Node, args: Sequence[Runtime], compute: Function) -> Runtime:
-            if node.op == "call_module":
-                returned = node in self.observers and any(x.op == "output" for x in node.users)
-                return self.rounded(node, args[0], node) if returned else args[0]
-            if node not in ops:
-                return compute(*args)
-            specs = spared.get(node)
-            if is_lookup(node) and not specs and (rows := self.looked_up(node, args)) is not None:
-                return rows
-            own = self.map(node, args, lambda call, x: self.rounded(call, x, node, specs))
-            if not specs:
-                return compute(*own)
-            result = compute(*self.uncorrected(node, own))
-            if specs.weight and is_correctable(node) and args[0].numel():  # As `CorrectBias` will.
-                mean = args[0].reshape(-1, args[0].shape[-1]).mean(0)
-                return result + args[1] @ mean - own[1] @ mean
-            return result
+            if node in ops:
+                return self.op(node, args, compute, spared.get(node))
+            if node in self.observers and any(x.op == "output" for x in node.users):
+                return self._read(node, args[0], node, None)
+            return args[0] if node.op == "call_module" else compute(*args)
 
         with torch.no_grad():
             return result_of(self.graph, call, step)
 
-    def map(
-        self, op: Node, args: Sequence[Runtime], change: Callable[[Node, Tensor], Tensor]
-    ) -> list[Runtime]:
-        """An op's arguments, with each quantized one changed."""
+    def op(
+        self, op: Node, args: Sequence[Runtime], compute: Function, specs: Specs | None
+    ) -> Runtime:
+        """One op's result from operands in float, with its own specs or else with these."""
 
-        def changed(node: object, x: Runtime) -> Runtime:
+        def read(node: object, x: Runtime) -> Runtime:
             if isinstance(node, list | tuple) and nodes_in(node):
-                return [changed(*pair) for pair in zip(node, x, strict=True)]
-            return change(node, x) if isinstance(node, Node) and node in self.observers else x
+                return [read(*pair) for pair in zip(node, x, strict=True)]
+            if isinstance(node, Node) and node in self.observers:
+                return self._read(node, x, op, specs)
+            return x
 
-        return [changed(*pair) for pair in zip(op.args, args, strict=True)]
+        if is_lookup(op) and not specs and (rows := self._looked_up(op, args)) is not None:
+            return rows
+        own = read(op.args, args)
+        result = compute(*(self.uncorrected(op, own) if specs else own))
+        if specs and specs.corrected and args[0].numel():
+            mean = args[0].reshape(-1, args[0].shape[-1]).mean(0)  # As `CorrectBias` will.
+            return result + args[1] @ mean - own[1] @ mean
+        return result
 
     def is_weight(self, call: Node) -> bool:
         return constant_of(operand(call)) is not None
 
-    def rounded(self, call: Node, x: Tensor, op: Node, specs: Specs | None = None) -> Tensor:
-        """What an observer's call gives this op, with its own spec or else with one of `specs`."""
-        spec = self.observers[call].spec if specs is None else specs[self.is_weight(call)]
+    def _read(self, call: Node, x: Tensor, op: Node, specs: Specs | None) -> Tensor:
+        is_weight = self.is_weight(call)
+        spec = (
+            self.observers[call].spec
+            if specs is None
+            else specs.weight
+            if is_weight
+            else specs.activation
+        )
         if spec is None or not x.numel():
             return x
-        if (known := self._weights.get((call, spec))) is None:
-            known = self._rounded(call, x, op, spec)
-            if self.is_weight(call) and self.room >= known.nbytes:
-                self._weights[call, spec], self.room = known, self.room - known.nbytes
+        # With its input in float, a weight in 8 bits is not smoothed.
+        alone = is_weight and specs and not specs.activation and not spec.block_size
+        factor = _smoothing_of(op) if alone else None
+        if (known := self._weights.get(key := (call, spec, factor is None))) is None:
+            known = self._rounded(call, x if factor is None else x * factor, op, spec)
+            known = known if factor is None else known / factor
+            if is_weight and self.room >= known.nbytes:
+                self._weights[key], self.room = known, self.room - known.nbytes
         return known
 
     def _rounded(self, call: Node, x: Tensor, op: Node, spec: Spec) -> Tensor:
@@ -124,7 +141,7 @@ class Simulation:
         done = observer.rounded_for(str(operand(call).target))
         return (done.reals() if done else self._grid(observer).fake_quantize(x)).to(x.dtype)
 
-    def looked_up(self, op: Node, args: Sequence[Runtime]) -> Tensor | None:
+    def _looked_up(self, op: Node, args: Sequence[Runtime]) -> Tensor | None:
         """Only the rows of a large table that are read, if each has a scale of its own."""
         observer = self.observers.get(operand(op))
         if not observer or observer.rounded or op.target is not torch.ops.aten.embedding.default:

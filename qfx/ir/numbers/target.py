@@ -96,9 +96,9 @@ class Arithmetic:
 class Repair(enum.Enum):
     """What a layer gets if the quantized model falls short, from the cheapest means on."""
 
-    BIAS = "a corrected bias"
     PER_TOKEN = "a scale for each token"
     WEIGHTS = "its input in float"
+    BIAS = "its input in float, and a corrected bias"
     WIDER = "8 bits"
     FLOAT = "it in float"
 

@@ -42,7 +42,7 @@ def reason_for(repair: Repair) -> Reason:
 
 
 def _repaired(target: Target, repair: Repair) -> Target | Reason:
-    if repair is Repair.BIAS:
+    if repair is Repair.BIAS and not target.activation:
         return target
     if repair is Repair.WIDER:
         table = target.embedding and (target.embedding.widened() or target.embedding)

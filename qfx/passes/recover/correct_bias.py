@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
+from qfx.ir.numbers.target import Repair
 from qfx.ir.state import State
 from qfx.passes import distributed
 from qfx.passes.recover.layers import Layer, has_zero_row, layers
@@ -32,11 +33,11 @@ class CorrectBias(DataPass):
 
     def run(self, graph: GraphModule) -> bool:
         batches = self._data(graph).first(self.samples, graph)
-        repaired = State(graph).repairs
+        asked = {name for name, x in State(graph).repairs.items() if x is Repair.BIAS}
         means = [
             Means(layer)
             for layer in layers(graph)
-            if (not layer.rounded() if layer.input_grid else layer.node.name in repaired)
+            if (not layer.rounded() if layer.input_grid else layer.node.name in asked)
         ]
         watch(graph, batches, [(one.layer.input, one.see) for one in means])
         sharded = distributed.is_sharded(self.distributed)

@@ -102,7 +102,7 @@ def _may_gain(node: Node) -> bool:
     if not (linear or role_of(operand(node)) == "gate" or both[0].shape[1] == 1 < literal(node, 6)):
         return False
     tied = any(is_lookup(user) and annotation_of(user) for user in operand(node, 1).users)
-    if tied or any(spec.dynamic for _, _, spec in edges):
+    if tied or any(spec.dynamic and not spec.per_token for _, _, spec in edges):
         return False
     formats = {position: spec.format for position, _, spec in edges}
     alone = linear and formats.keys() == {1} and formats[1].packed
