@@ -112,7 +112,7 @@ PRESETS = {
             name="cpu-avx2",
             weight=_PAIRED,
             operand=dataclasses.replace(_SYMMETRIC, bounds=(-64, 64)),
-            attention="open",
+            attention="float",
         ),
         Target(
             name="cpu-dynamic",

@@ -45,7 +45,7 @@ def blame(
         with torch.no_grad():
             errors = {k: simulation.op(node, args, compute, x) - result for k, x in ways.items()}
             for key, error in errors.items():
-                local[node][key] += float(error.norm() / result.norm().clamp(min=1e-30)) ** 2
+                local[node][key] += _relative(error, result)
 
         def note(gradient: Tensor) -> None:
             for key, error in errors.items():
@@ -59,6 +59,12 @@ def blame(
         for call in (call.map(torch.clone) for call in calls):
             torch.autograd.grad(probed(call, result_of(simulation.graph, call, step)), zero)
     return through if any(one[None] for one in through.values()) else local
+
+
+def _relative(error: Tensor, x: Tensor) -> float:
+    """The mean over the rows, so that a huge one does not hide the others."""
+    powers = [torch.atleast_1d(y).float().square().sum(-1) for y in (error, x)]
+    return float((powers[0] / powers[1]).nan_to_num(0, 0, 0).mean().nan_to_num(0))
 
 
 def _cost(gradient: Tensor, error: Tensor) -> float:

@@ -20,7 +20,7 @@ class CorrectBias(DataPass):
     Errors from earlier layers are left alone: undoing those at each layer measures worse, and
     diverges where activations are noisy. `e` shrinks by as much as it may be chance. A layer stays
     as it is if its weight or bias is computed, if its input is in float or has rows of zeros, or if
-    `RoundWeights` has rounded it, and so corrected it.
+    `RoundWeights` has rounded it, and so corrected it. A repair may ask for one with a float input.
 
     Attributes:
         batches, inputs, distributed: The calibration data, as for `qfx.quantize`.

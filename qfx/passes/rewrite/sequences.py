@@ -30,7 +30,10 @@ def _usual(target: Target, reorder: bool) -> Iterator[Pass]:
 
 
 def _folds(target: Target) -> list[Pass]:
-    return [FoldAffine(), HoistSlices(through_attention=target.attention != "float")]
+    return [
+        FoldAffine(),
+        HoistSlices(through_attention=target.attention != "float" or target.on_cpu),
+    ]
 
 
 def _attention(target: Target) -> list[Pass]:
