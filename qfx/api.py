@@ -158,7 +158,10 @@ def quantize(
         return meet(budget, model, judging, keeping)
 
     graph = varying.with_capture(model, batches, dynamic_shapes, run, capture=capture_of(model))
-    State(graph).input_ranges = merged_ranges(batches.ranges, is_sharded(distributed))
+    ranges, peaks = (
+        merged_ranges(x, is_sharded(distributed)) for x in (batches.ranges, batches.peaks)
+    )
+    State(graph).notes = {**State(graph).notes, "input_ranges": ranges, "input_peaks": peaks}
     return graph
 
 

@@ -81,7 +81,8 @@ def report(name: str, folder: Path) -> None:
     calls = {key: functools.partial(x, **task.timed) for key, x in fast.items()}
     for call in [*calls.values()] * 12:  # A shape that recurs gets a program of its own.
         call()
-    fast["qfx"].wait()
+    for one in fast.values():
+        one.wait()
     calls |= {"nncf": nncf_call(task, folder), "float": functools.partial(task.model, **task.timed)}
     print("  a call:", ratios(calls), flush=True)
     if "w8" in fast:

@@ -11,6 +11,7 @@ from torch import nn
 from qfx.bridges.entry import check_transformers
 from qfx.cli.models import Source
 from qfx.data.batches import Batches
+from qfx.data.calls import Call
 from qfx.errors import Error, require
 from qfx.ir.types import Anything
 from qfx.report.agreement import Agreement
@@ -77,8 +78,8 @@ def next_token_scores(
         answers = ids[:, 1:][scored][:, None]
         terms = {"perplexity": -ours.gather(1, answers)}
         if expected is not None:
-            agreement.add(call, {"logits": expected.logits}, {"logits": actual.logits})
             theirs = expected.logits[:, :-1][scored].float().log_softmax(-1)
+            agreement.add(Call((), {}), {"logits": theirs[None]}, {"logits": ours[None]})
             terms["reference_perplexity"] = -theirs.gather(1, answers)
         count += len(answers)
         sums = {key: sums.get(key, 0) + float(x.sum()) for key, x in terms.items()}

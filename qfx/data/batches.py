@@ -51,6 +51,7 @@ class Batches:
         look_ahead: Whether to read every batch's shapes before the model is captured.
         purpose: What errors call the data.
         ranges: The extremes of each input, in the batches that have been read.
+        peaks: The extremes, over those batches, of each one's greatest magnitude.
     """
 
     def __init__(
@@ -71,6 +72,7 @@ class Batches:
         self._source, self._inputs, self.purpose = source, inputs, purpose
         self._parameters, self._device = Parameters.of(model), device_of(model)
         self._spool, self.ranges = Spool[Call](), dict[str, tuple[float, float]]()
+        self.peaks = dict[str, tuple[float, float]]()
         self.look_ahead = isinstance(source, list | tuple)
 
     @staticmethod
@@ -114,8 +116,8 @@ class Batches:
         if math.isnan(low):
             raise Error(f"{self.purpose.title()} batch {index} holds NaN. Fix it or leave it out.")
         if math.isfinite(low) and math.isfinite(high):
-            least, most = self.ranges.get(name, (low, high))
-            self.ranges[name] = min(low, least), max(high, most)
+            for seen, ends in ((self.ranges, (low, high)), (self.peaks, (max(-low, high),))):
+                seen[name] = min(ends := (*ends, *seen.get(name, ()))), max(ends)
 
     @staticmethod
     def check(index: int, call: Call, signature: Signature) -> None:

@@ -32,10 +32,13 @@ _AIMS = 0.5, 0.3, 0.1
 _ROOM = 2**30
 
 
-def checked(graph: Module, prepare: Prepare, sharded: bool) -> Module:
-    """The calibrated graph, with a verdict among its notes, and any repairs that it needs."""
+def checked(graph: Module | None, prepare: Prepare, sharded: bool) -> Module:
+    """The calibrated graph, with a verdict among its notes, and any repairs that it needs.
+
+    It is judged against `graph`, or with None against itself in float.
+    """
     prepared, held_out = prepare({})
-    if not State(prepared).observed or any(map(is_random, graph.graph.nodes)):
+    if not State(prepared).observed or any(map(is_random, prepared.graph.nodes)):
         return prepared
     progress.info("Checking the result")
     trial = _Trial(
@@ -75,7 +78,7 @@ def _record(trial: "_Trial", first: Score, last: Score, repaired: int) -> None:
 
 @dataclasses.dataclass
 class _Trial:
-    graph: Module
+    graph: Module | None
     prepared: Module
     held_out: HeldOut
     leniency: float
@@ -86,13 +89,14 @@ class _Trial:
 
     @functools.cached_property
     def _expected(self) -> list[object]:
+        if self.graph is None:
+            return list(map(self._simulation.in_float, self.held_out.calls))
         with torch.no_grad():
             return [result_of(self.graph, call) for call in self.held_out.calls]
 
     def _agreement(self) -> Agreement:
-        return Agreement(
-            Parameters.of(self.graph), endings(self.graph), self.leniency, varying=True
-        )
+        graph = self.prepared if self.graph is None else self.graph
+        return Agreement(Parameters.of(graph), endings(graph), self.leniency, varying=True)
 
     def worst(self, spared: Mapping[Node, Specs]) -> Score | None:
         agreement = self._agreement()

@@ -97,7 +97,8 @@ class Recipe:
             held_out.calls = held_out.calls or list(batches.first(1, graph))
             return prepared, held_out
 
-        prepared = checked(graph, prepare, is_sharded(self.distributed))
+        # A user's passes may mean to change what the graph computes.
+        prepared = checked(None if self.edit else graph, prepare, is_sharded(self.distributed))
         return _finished(last, prepared, graph)
 
     def unchecked(

@@ -77,10 +77,13 @@ class Options:
         """In the order of the error that each removes for its cost."""
         work = {op: multiply_adds(op, example_shape) for op in blames}
         total = max(sum(work.values()), 1)
+        sizes = {op: self._weights_of(op) for op in blames}
+        size = max(sum(sizes.values()), 1)
         chains = [
             (gain, index, Move(op, repair))
             for op, one in blames.items()
-            for index, (gain, repair) in enumerate(self._chain(one, work[op] / total))
+            for share in [max(work[op] / total, sizes[op] / size)]
+            for index, (gain, repair) in enumerate(self._chain(one, share))
         ]
         in_float = 0
         for _, _, move in sorted(chains, key=lambda item: (-item[0], item[1])):
@@ -88,6 +91,11 @@ class Options:
             if in_float + added <= _MOST_IN_FLOAT * total:
                 in_float += added
                 yield move
+
+    def _weights_of(self, op: Node) -> int:
+        """A table costs no time in float, but it may be most of a file."""
+        calls = (x for x in op.all_input_nodes if x in self.simulation.observers)
+        return sum(value_of(x).numel() for x in calls if self.simulation.is_weight(x))
 
     def _chain(self, left: Blame, share: float) -> Iterator[tuple[float, Repair]]:
         """An op's repairs in turn, without those that a later one beats, each with its gain."""

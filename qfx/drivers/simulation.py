@@ -85,6 +85,14 @@ class Simulation:
         with torch.no_grad():
             return result_of(self.graph, call, step)
 
+    def in_float(self, call: Call) -> object:
+        def step(node: Node, args: Sequence[Runtime], compute: Function) -> Runtime:
+            own = self.uncorrected(node, list(args))
+            return args[0] if node.op == "call_module" else compute(*own)
+
+        with torch.no_grad():
+            return result_of(self.graph, call, step)
+
     def op(
         self, op: Node, args: Sequence[Runtime], compute: Function, specs: Specs | None
     ) -> Runtime:

@@ -60,9 +60,10 @@ class State:
         """The least and the greatest value that each input had in calibration, by its name."""
         return cast("Mapping[str, tuple[float, float]]", self.notes.get("input_ranges", {}))
 
-    @input_ranges.setter
-    def input_ranges(self, ranges: Mapping[str, tuple[float, float]]) -> None:
-        self.notes = {**self.notes, "input_ranges": dict(ranges)}
+    @property
+    def input_peaks(self) -> Mapping[str, tuple[float, float]]:
+        """The same for the greatest magnitude that it had in each batch."""
+        return cast("Mapping[str, tuple[float, float]]", self.notes.get("input_peaks", {}))
 
     @property
     def rules(self) -> Rules:

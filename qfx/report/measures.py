@@ -153,7 +153,7 @@ def _ending(result: Node) -> Ending | None:
     pending, seen, ends = [(result, True)], set[Node](), set[Ending | None]()
     while pending:
         node, plain = pending.pop()
-        if node in seen or node.op != "call_function" or node.target is aten.sym_size.int:
+        if node in seen or not node.op.startswith("call") or node.target is aten.sym_size.int:
             continue
         seen.add(node)
         if op_of(node) in _SELECTIONS and is_float(node.args[0]):
@@ -164,6 +164,7 @@ def _ending(result: Node) -> Ending | None:
             ends.add(kind if plain else None)
             continue
         keeps = role_of(node) in _PASSING or op_of(node) in _CASTS or qdq.is_qdq(node)
+        keeps |= node.op == "call_module"  # An observer.
         pending += [(x, plain and (keeps or not is_float(node))) for x in node.all_input_nodes]
     if Ending.NORM in ends:
         return Ending.NORM

@@ -94,7 +94,7 @@ def test_tokens_are_chosen_on_one_thread_and_the_model_and_the_caller_keep_their
 def test_one_program_serves_every_length_and_fuses_attention_with_its_cache(name, monkeypatch):
     made, load = [], Program.__init__
     monkeypatch.setattr(Program, "__init__", lambda *args: made.append(args[1]) or load(*args))
-    generated(fast := lowered(name), tokens())
+    generated(fast := qfx.lower(graph_of(name), strict=True), tokens())
     monkeypatch.setattr("qfx.engines.onnx.openvino.state.Request.read", None)
     generated(fast, tokens(3, 20), num_beams=2)
     [compiled] = made

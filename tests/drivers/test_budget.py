@@ -51,7 +51,7 @@ def test_the_judging_data_sets_no_range():
 
 
 def test_a_budget_that_cannot_be_met_says_so():
-    with pytest.raises(qfx.Error, match=r"cannot be met.*SQNR of 120.*the best is"):
+    with pytest.raises(qfx.Error, match=r"cannot be met.*SQNR must reach 120.*the best is"):
         qfx.quantize(fragile(), data(), effort=0, budget=qfx.Budget(sqnr=120))
 
 

@@ -182,7 +182,7 @@ def test_a_change_to_any_byte_is_noticed(tmp_path):
     qfx.save(qfx.quantize(nn.Linear(2, 3), torch.randn(4, 2)), path := tmp_path / "a.qfx")
     data = path.read_bytes()
     flipped = (data[:i] + bytes([data[i] ^ 1]) + data[i + 1 :] for i in range(len(data)))
-    edits = [(b'"F32"', b'"I32"'), (b"[3,2]", b"[2,3]"), (b'version":"2"', b'version":"1"')]
+    edits = [(b'"F32"', b'"I32"'), (b"[3,2]", b"[2,3]"), (b'version":"3"', b'version":"1"')]
     for changed in (*flipped, *(data.replace(old, new, 1) for old, new in edits), data + b" "):
         path.write_bytes(changed)
         with pytest.raises(qfx.Error):

@@ -21,7 +21,8 @@ def unlike_calibration(graph: GraphModule, inputs: Iterable[tuple[str, object]])
         low, high = (float(end) for end in x.detach().float().nan_to_num(0, 0, 0).aminmax())
         beyond, size = max(least - low, high - most), max(-least, most)
         wider = beyond > _WIDER * max(most - least, size)
-        narrower = x.numel() >= 256 and max(-low, high) * _NARROWER < size
+        quietest = state.input_peaks.get(name, (size,))[0]
+        narrower = x.numel() >= 256 and max(-low, high) * _NARROWER < quietest
         if least < most and low < high and (wider or narrower):
             found[name] = (
                 f"The input {name} runs from {low:.3g} to {high:.3g}, but in calibration from "
