@@ -1,15 +1,17 @@
 """The verbs. None of them changes its arguments."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Literal, TypeVar, overload
+from typing import Literal, TypeVar, cast, overload
 
 import torch
 from torch import nn
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
+from torch.utils.data import Dataset
 
+from qfx.bridges import parts
 from qfx.bridges.entry import AnyQuantizer, capture_of, resolve, with_interface, with_marks
 from qfx.capturing import autocast, varying
 from qfx.capturing import model as capturing
@@ -17,13 +19,13 @@ from qfx.capturing.dynamic_axes import DynamicShapes, named_axes
 from qfx.capturing.foreign import adopt, with_annotations, with_origins
 from qfx.capturing.plain import for_plain_calls
 from qfx.capturing.program import as_model
+from qfx.capturing.recording import calls_during
 from qfx.capturing.reference import is_reference
 from qfx.converters.table import dry_run
 from qfx.data.batches import Batches, Data
 from qfx.data.calls import Inputs, Parameters, to_call
 from qfx.drivers import recipes
 from qfx.drivers.budget import Budget, meet, split
-from qfx.drivers.parts import quantize_parts
 from qfx.engines import Engine, Lowered, get_engine, get_exporter, with_rivals
 from qfx.engines.deferred import Deferred
 from qfx.engines.lowered import list_reasons, lowered
@@ -51,7 +53,7 @@ Model = nn.Module | ExportedProgram | PathLike
 @overload
 def quantize(
     model: Model,
-    calibration: Data,
+    calibration: Data | Callable[[], object],
     *,
     target: Target | str | AnyQuantizer = ...,
     effort: int = ...,
@@ -68,7 +70,7 @@ def quantize(
 @overload
 def quantize(
     model: Model,
-    calibration: Data,
+    calibration: Data | Callable[[], object],
     *,
     target: Target | str | AnyQuantizer = ...,
     effort: int = ...,
@@ -85,7 +87,7 @@ def quantize(
 @autocast.only({})
 def quantize(
     model: Model,
-    calibration: Data,
+    calibration: Data | Callable[[], object],
     *,
     target: Target | str | AnyQuantizer = "cpu",
     effort: int = 1,
@@ -104,7 +106,8 @@ def quantize(
     Args:
         model: A module, an `ExportedProgram`, or the path of a float `.pt2` or `.onnx` file.
         calibration: A tensor, or any iterable of tensors, arrays, tuples of arguments or dicts of
-            keywords. Items beyond the parameters of `forward` are labels, and are ignored.
+            keywords. Items beyond the parameters of `forward` are labels, and are ignored. Or a
+            function that runs the model, as through its pipeline.
         target: A `Target`, a preset's name, or a torchao `Quantizer`.
         effort: 0 only finds ranges, as `prepare` and `convert` do. 1 adds the accuracy recovery
             that is cheap, and 2 all there is. Both check the result, and repair the fewest layers
@@ -128,14 +131,15 @@ def quantize(
     recipe = recipes.Recipe(resolve(target), effort, fold_weights, distributed, passes, mixed)
     patterns = patterns_of(exclude)
     model = _module(with_marks(model, recipe.target))
-    batches = Batches(calibration, model, inputs)
+    runs = callable(calibration) and not isinstance(calibration, Iterable | Dataset)
+    batches = Batches(calls_during(calibration, model) if runs else calibration, model, inputs)
 
-    if partial:
-        if budget is not None or is_sharded(distributed):
-            raise Error("`partial=True` takes no budget and no sharded data. Leave one out.")
-        return quantize_parts(
-            model, batches, dynamic_shapes, functools.partial(recipe.run, exclude=patterns)
-        )
+    needs_one_graph = budget is not None or is_sharded(distributed)
+    if partial and needs_one_graph:
+        raise Error("`partial=True` takes no budget and no sharded data. Leave one out.")
+    if partial or (not needs_one_graph and parts.is_multimodal(model, batches)):
+        each = functools.partial(recipe.run, exclude=patterns)
+        return parts.quantize(model, batches, dynamic_shapes, each)
     if is_sharded(distributed):
         if budget is not None:
             raise Error("A budget's search cannot be merged across processes. Run it in one.")
@@ -280,8 +284,8 @@ def save(graph: GraphModule | Lowered | Partial, path: PathLike) -> None:
     A model that was quantized in parts is written too, and `load` then needs the float model.
     """
     if isinstance(graph, Partial):
-        parts = {name: adopt(_graph_of(part), "save") for name, part in graph.parts.items()}
-        parts_file.save(graph, parts, path)
+        graphs = {name: adopt(_graph_of(part), "save") for name, part in graph.parts.items()}
+        parts_file.save(graph, graphs, path)
     else:
         saved.save(adopt(_graph_of(graph), "save"), path)
 
@@ -298,10 +302,12 @@ def load(path: PathLike, model: nn.Module | None = None) -> Module | Partial:
         model: The float model, if it was quantized in parts. The result is a copy of it, on its
             device, that calls the file's graphs.
     """
-    if model is None:
-        return with_interface(saved.load(path))
-    loaded = parts_file.load(path, capturing.check_model(model))
-    return with_interface(loaded) if isinstance(loaded, Module) else loaded
+    loaded = parts_file.load(
+        path, None if model is None else capturing.check_model(model), parts.rebuild
+    )
+    for graph in loaded.parts.values() if isinstance(loaded, Partial) else [loaded]:
+        with_interface(cast("Module", graph))
+    return loaded
 
 
 def _module(model: Model) -> nn.Module:

@@ -3,6 +3,8 @@
 import torch
 from torch import nn
 
+from qfx.ir.ops.experts import EXPERTS
+
 
 class Function(nn.Module):
     """A function as a model. It is called with the given modules and tensors after its inputs."""
@@ -65,3 +67,18 @@ def sqnr(expected, actual):
 
 def count(graph, op):
     return sum(node.target is op for node in graph.graph.nodes)
+
+
+class Experts(nn.Module):
+    """Each row takes two of the experts, of which the last is never chosen."""
+
+    def __init__(self, width=64, inner=32, count=5):
+        super().__init__()
+        self.router, self.count = nn.Linear(width, count - 1), count
+        self.up = nn.Parameter(torch.randn(count * inner, width) / width**0.5)
+        self.down = nn.Parameter(torch.randn(count * width, inner) / inner**0.5)
+
+    def forward(self, x):
+        shares, chosen = self.router(x).softmax(-1).topk(2)
+        inner = EXPERTS(x[:, None], self.up, chosen, self.count).relu()
+        return (EXPERTS(inner, self.down, chosen, self.count) * shares[..., None]).sum(1)

@@ -66,7 +66,7 @@ def test_one_file_knows_the_range_of_a_number_format():
     ]
 
 
-@pytest.mark.parametrize("library", ["torchao", "transformers"])
+@pytest.mark.parametrize("library", ["torchao", "transformers", "diffusers"])
 def test_only_the_bridges_import_a_library(library):
     importers = [
         m

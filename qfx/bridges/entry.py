@@ -1,6 +1,7 @@
 """What the verbs call. It imports a library only when it is given something of that library's."""
 
 import functools
+import importlib
 import sys
 from typing import Protocol, TypeVar, cast
 
@@ -9,13 +10,14 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 from torch.torch_version import TorchVersion
 
-from qfx.bridges import KEY, NOTE
+from qfx.bridges import DIFFUSERS, KEY, NOTE
 from qfx.capturing.model import Capture, capture
 from qfx.drivers.recipes import Annotator
 from qfx.errors import Error, warn
 from qfx.ir.module import Module
 from qfx.ir.private import uncompiled
 from qfx.ir.state import State
+from qfx.ir.types import Anything
 from qfx.targets import Target, get_target
 
 Model = TypeVar("Model")
@@ -57,17 +59,26 @@ def with_marks(model: Model, target: Target | Annotator) -> Model | nn.Module:
     return packed(model)
 
 
-def capture_of(model: nn.Module) -> Capture:
+def capture_of(model: Anything) -> Capture:
     """How to capture this model: so that it still works with its own library, if it has one."""
     model = uncompiled(model)
-    library = sys.modules.get("transformers.modeling_utils")
-    own = library is not None and isinstance(model, library.PreTrainedModel)
+    notes = State(model).notes if isinstance(model, Module) else {}
+    if DIFFUSERS in notes or _is_a(model, "diffusers.models.modeling_utils", "ModelMixin"):
+        from qfx.bridges import diffusers
+
+        return diffusers.capture
+    inner = model.get_base_model() if _is_a(model, "peft", "PeftModel") else model
+    own = _is_a(inner, "transformers.modeling_utils", "PreTrainedModel")
     if not (own or (isinstance(model, Module) and model.signature.interface)):
         return capture
     check_transformers()
     from qfx.bridges.transformers import capture as theirs
 
     return theirs
+
+
+def _is_a(model: Anything, library: str, name: str) -> bool:
+    return library in sys.modules and isinstance(model, getattr(sys.modules[library], name))
 
 
 def check_transformers() -> None:
@@ -82,13 +93,14 @@ def check_transformers() -> None:
 
 def with_interface(graph: Module) -> Module:
     """Give a loaded graph what its notes say of the model, if that model's library is installed."""
-    if NOTE in State(graph).notes:
+    for library in {NOTE, DIFFUSERS} & State(graph).notes.keys():
         try:
-            check_transformers()
-            from qfx.bridges.transformers import restore
+            if library == NOTE:
+                check_transformers()
+            bridge = importlib.import_module(f"qfx.bridges.{library}")
         except ImportError as error:
             names = ", ".join(graph.signature.arguments)
-            warn(f"Without transformers ({error}), this graph takes only its own {names}.")
+            warn(f"Without {library} ({error}), this graph takes only its own {names}.")
         else:
-            restore(graph)
+            bridge.restore(graph)
     return graph

@@ -12,7 +12,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from qfx.capturing import autocast, reference, tracing
+from qfx.capturing import autocast, loops, reference, tracing
 from qfx.capturing.dynamic_axes import Axes
 from qfx.capturing.eval_mode import evaluating
 from qfx.capturing.failure import LIBRARIES, CaptureError, explain, quiet, where
@@ -156,6 +156,7 @@ def _to_module(program: ExportedProgram, names: Sequence[str]) -> Module:
     graph.output(outputs)
     reference.restore(module)
     shapes.complete(module)
+    loops.close(module)
     prune(module)
     return module
 

@@ -1,6 +1,7 @@
 """Recording what a model passes to its submodules, as calibration data for each of them."""
 
 import contextlib
+import random
 from collections.abc import Iterable
 
 import torch
@@ -12,6 +13,8 @@ from qfx.data.batches import Batches, blaming
 from qfx.data.calls import Call
 from qfx.data.snapshot import Snapshot
 from qfx.data.spool import Spool, SpoolFile, Unpicklable
+from qfx.errors import Error
+from qfx.ir.types import Anything
 
 
 class Recording(Spool[Call]):
@@ -75,3 +78,17 @@ def recording(model: nn.Module, paths: Iterable[str], batches: Batches) -> dict[
             with blaming(f"Calibration batch {index}"):
                 call.map(torch.clone)(model)
     return found
+
+
+def calls_during(run: Anything, model: nn.Module) -> list[Call]:
+    """In a shuffled order, since some passes look only at the first, and a pipeline's differ."""
+    calls = list[Call]()
+
+    def note(_: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
+        calls.append(Call(args, kwargs).map(lambda x: x.detach().to("cpu", copy=True)))
+
+    with evaluating(model), model.register_forward_pre_hook(note, prepend=True, with_kwargs=True):
+        run()
+    if not calls:
+        raise Error("The calibration function never called the model. Pass the one that it runs.")
+    return random.Random(0).sample(calls, len(calls))

@@ -18,12 +18,11 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from qfx.bridges.entry import with_interface
+from qfx import api
 from qfx.capturing.program import as_model
 from qfx.cli.images import Preprocess
 from qfx.cli.onnx_file import OnnxFileModule
 from qfx.errors import Error, require, summary
-from qfx.formats import qfx_file as saved
 from qfx.formats.atomic import check_exists
 from qfx.formats.onnx_import import OnnxInput, OnnxModel, import_onnx
 from qfx.formats.pt2 import read_pt2
@@ -34,7 +33,7 @@ from qfx.ir.types import Anything
 
 _READERS: dict[str, Callable[[Path], nn.Module]]
 _READERS = {
-    ".qfx": lambda x: with_interface(saved.load(x)),
+    ".qfx": api.load,
     ".pt2": lambda x: as_model(read_pt2(x)),
     ".onnx": import_onnx,
 }

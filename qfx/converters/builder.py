@@ -234,6 +234,19 @@ class Builder(Generic[H, N]):
         """0, 1, 2, … in int64, for a length that is known only at run time."""
         raise self.lacks("dynamic ranges")
 
+    def scan(
+        self,
+        state: Sequence[Value],
+        steps: Sequence[Value],
+        body: Callable[[Sequence[H]], Sequence[Value]],
+    ) -> Sequence[H]:
+        """A loop along the second axis of `steps`. It gives the last state, then the other results.
+
+        `body` is called once, on the state and one position of each of `steps`. It returns the next
+        state, and results that are to be stacked on their second axis.
+        """
+        raise self.lacks("loops")
+
     # The converters can write each of these with the primitives above. A builder overrides those
     # that its engine runs better as one op, and raises Unsupported for the cases that it does not.
 
@@ -255,6 +268,10 @@ class Builder(Generic[H, N]):
         The weight is `compressed` only if the product is to be computed in float.
         """
         raise self.lacks("linear")
+
+    def experts(self, x: Value, weight: Value, chosen: Value, count: int) -> H:
+        """(tokens, 1 or choices, in) times the `chosen` matrices of a (count × out, in) stack."""
+        raise self.lacks("experts")
 
     def attention(
         self, query: Value, key: Value, value: Value, mask: Value | None, scale: float

@@ -100,6 +100,15 @@ def dry_run(graph: GraphModule, builder: Builder[H, N]) -> tuple[dict[Node, str]
     return reasons, {node for node, value in walk.values.items() if _data(value) is not None}
 
 
+def inlined(net: Network, op: Op, body: Graph, given: Sequence[Value]) -> list[Value]:
+    """Convert the body of an op, whose nodes have their examples."""
+    inner = _Walk(net, (op,))
+    inner.values = dict(zip(body.find_nodes(op="placeholder"), given, strict=True))
+    for node in (x for x in body.nodes if x.op == "call_function"):
+        inner.values[node] = inner.convert(node)
+    return [inner.values[node] for node in literal(body.output_node(), 0)]
+
+
 @contextlib.contextmanager
 def _naming_the_node(builder: Builder[H, N]) -> Iterator[None]:
     try:

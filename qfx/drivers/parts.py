@@ -1,7 +1,8 @@
 """Quantizing the largest submodules that can be captured, in a model that cannot be."""
 
 import copy
-from collections.abc import Callable, Iterable
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 from torch import nn
@@ -11,6 +12,7 @@ from qfx.capturing import autocast
 from qfx.capturing.dynamic_axes import DynamicShapes
 from qfx.capturing.eval_mode import evaluating
 from qfx.capturing.failure import CaptureError
+from qfx.capturing.model import Capture
 from qfx.capturing.recording import Recording, recording
 from qfx.capturing.varying import with_capture
 from qfx.data.batches import Batches, ShapeMismatch
@@ -24,21 +26,46 @@ from qfx.passes.quantize.annotate import NothingToQuantize
 Quantize = Callable[[Module, Batches], Module]
 
 
+@dataclasses.dataclass(frozen=True)
+class Joints:
+    """What a model's library knows of its parts.
+
+    Attributes:
+        capture_of: How to capture a module, given its path.
+        in_python: The modules that are not worth a try, with the reasons.
+        inner: Modules inside a part that the code around it calls too.
+    """
+
+    capture_of: Callable[[str, nn.Module], Capture]
+    in_python: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    inner: Sequence[str] = ()
+
+
 @autocast.only({})
 def quantize_parts(
-    model: nn.Module, batches: Batches, dynamic_shapes: DynamicShapes | None, quantize: Quantize
+    model: nn.Module,
+    batches: Batches,
+    dynamic_shapes: DynamicShapes | None,
+    quantize: Quantize,
+    joints: Joints,
 ) -> Module | Partial:
     """The whole model's graph if there is one. If not, try its children, then theirs, and so on."""
-    try:
-        return with_capture(model, batches, dynamic_shapes, lambda graph: quantize(graph, batches))
-    except CaptureError as error:
-        left_out = {"": _reason(error)}
+    left_out = dict(joints.in_python)
+    if "" not in left_out:
+        try:
+            use, capture = lambda graph: quantize(graph, batches), joints.capture_of("", model)
+            return with_capture(model, batches, dynamic_shapes, use, capture=capture)
+        except CaptureError as error:
+            left_out[""] = _reason(error)
     model = copy_of(model)
     parts: dict[str, nn.Module] = {}
-    pending, unreached = _children(model, [""]), []
+    pending, unreached = [*_children(model, [""]), *joints.inner], []
     while pending:
         split = []
         for path, calls in recording(model, pending, batches).items():
+            if path in joints.in_python:
+                split.append(path)
+                continue
             if not len(calls) and not calls.problem:
                 split.append(path)  # A container is never called, though its children may be.
                 if not _children(model, [path]):
@@ -46,13 +73,13 @@ def quantize_parts(
                     left_out[path] = "no calibration batch reached it"
                 continue
             try:
-                parts[path] = _quantize_one(model, path, calls, quantize)
+                parts[path] = _quantize_one(model, path, calls, quantize, joints)
             except NothingToQuantize as error:
                 left_out[path] = _reason(error)
             except (CaptureError, ShapeMismatch) as error:
                 split.append(path)
                 left_out[path] = _reason(error)
-        pending = _children(model, split)
+        pending = [path for path in _children(model, split) if path not in joints.inner]
     if not parts:
         raise NothingToQuantize(
             f"No submodule with weights can be captured and quantized either. {left_out['']}. "
@@ -82,11 +109,13 @@ def _children(model: nn.Module, parents: Iterable[str]) -> list[str]:
     ]
 
 
-def _quantize_one(model: nn.Module, path: str, calls: Recording, quantize: Quantize) -> Module:
+def _quantize_one(
+    model: nn.Module, path: str, calls: Recording, quantize: Quantize, joints: Joints
+) -> Module:
     if calls.problem:
         raise CaptureError(calls.problem)
     module = model.get_submodule(path)
-    batches = Batches(calls, module)
+    batches, capture = Batches(calls, module), joints.capture_of(path, module)
     batches.look_ahead = True
     if calls.dtypes:  # The block is in the code around the module, where capture does not look.
         module = copy.copy(module)
@@ -100,7 +129,9 @@ def _quantize_one(model: nn.Module, path: str, calls: Recording, quantize: Quant
         return quantize(graph, batches)
 
     # Inside such a model any size may depend on the data, whatever calibration happens to show.
-    return with_capture(module, batches, None, in_the_models_names, every_axis=True)
+    return with_capture(
+        module, batches, None, in_the_models_names, every_axis=True, capture=capture
+    )
 
 
 def _multiply_adds_outside(model: nn.Module, paths: Iterable[str], batches: Batches) -> int:

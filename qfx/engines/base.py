@@ -72,7 +72,7 @@ class Engine:
         program = Bound(part, self)
         return Checked(part, self.name, [Attempt(program)]) if self.verify else program
 
-    def stateful(self, part: GraphModule, count: int) -> Program | None:
+    def stateful(self, part: Module, count: int) -> Program | None:
         """A program that holds the last `count` inputs and outputs, if the engine can."""
         return None
 

@@ -23,7 +23,7 @@ from qfx.errors import Error, warn
 from qfx.ir import private
 from qfx.ir.analysis.origin import describe
 from qfx.ir.analysis.ranges import unlike_calibration
-from qfx.ir.calls.cache import unpacked
+from qfx.ir.calls.cache import Cache, unpacked
 from qfx.ir.module import Module
 from qfx.ir.numbers import qdq
 from qfx.ir.types import Anything, Runtime
@@ -92,14 +92,28 @@ class Lowered(nn.Module):
         if private.any_autocast():  # A program has the graph's own dtypes.
             with private.no_autocast():
                 return self.forward(*args, **kwargs)
-        if self._process != os.getpid():  # After a fork, OpenMP waits for threads that are gone.
-            torch.set_num_threads(1)
-            self._process = os.getpid()
-        self.graph.check_file()
+        self._check_process()
         inputs, cache = self.signature.flatten_holding(args, kwargs)
         self._check(inputs[:-1] if cache and cache.in_engine else unpacked(inputs))
         outputs = self._padder(self._run, unpacked(inputs)) if self._padder else self._run(inputs)
         return self.signature.unflatten(outputs, args, kwargs, cache)
+
+    def step(self, others: list[torch.Tensor], cache: Cache, first: bool) -> Sequence[Runtime]:
+        """The flat outputs, for a loop that makes each call's inputs from those of its `first`."""
+        if private.any_autocast():
+            with private.no_autocast():
+                return self.step(others, cache, first)
+        self._check_process()
+        inputs = self.signature.with_state(others, cache, first)
+        outputs = self._padder(self._run, unpacked(inputs)) if self._padder else self._run(inputs)
+        cache.take(outputs)
+        return outputs
+
+    def _check_process(self) -> None:
+        if self._process != os.getpid():  # After a fork, OpenMP waits for threads that are gone.
+            torch.set_num_threads(1)
+            self._process = os.getpid()
+        self.graph.check_file()
 
     def _check(self, inputs: Sequence[torch.Tensor]) -> None:
         if torch.is_grad_enabled() and any(x.requires_grad for x in inputs):

@@ -101,10 +101,10 @@ def proved(graph: Module, padding: Sequence[Padding]) -> list[Padding]:
     ]
 
 
-def is_hidden(graph: Module, example: list[Tensor], padding: Padding) -> bool:
+def is_hidden(graph: Module, example: list[Tensor], padding: Sequence[Padding]) -> bool:
     """Whether the padding leaves the results unchanged, for a short row with nothing masked."""
     names = [x.name for x in graph.signature.inputs]
-    if padding.input not in names:
+    if any(one.input not in names for one in padding):
         return False
 
     compute = functools.partial(run, graph)
@@ -122,7 +122,7 @@ def is_hidden(graph: Module, example: list[Tensor], padding: Padding) -> bool:
     try:
         with evaluating(graph):
             expected = compute(inputs)
-            actual = Padder(graph, [padding], lambda size: size + 3)(compute, inputs)
+            actual = Padder(graph, padding, lambda size: size + 3)(compute, inputs)
     except (RuntimeError, IndexError):
         return False
     pairs = [(a, b) for a, b in zip(expected, actual, strict=True) if isinstance(a, Tensor)]

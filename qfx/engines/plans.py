@@ -101,8 +101,8 @@ class Plans:
         """The plan for all shapes, if the engine can run the whole graph so."""
         with forking.compiling:
             if not self._dynamic_tried:
-                plan, state = self._new(None), self._graph.signature.state
-                empty = [i for i, _ in state if self._engine.traits.takes_empty]
+                plan = self._new(None)
+                empty = self._graph.signature.start_empty if self._engine.traits.takes_empty else ()
                 self._holds_for = Guards.of(plan.graph, empty).hold_for
                 self._dynamic, self._dynamic_tried = None if plan.in_pytorch else plan, True
             return self._dynamic

@@ -11,11 +11,12 @@ from torch.fx import GraphModule, Node
 from qfx.ir import run as interpreter
 from qfx.ir.edit import arguments, constant_of, value_of
 from qfx.ir.numbers import blocks, qdq
+from qfx.ir.ops.experts import EXPERTS, routed
 from qfx.ir.types import Function, Runtime
 
 aten = torch.ops.aten
 _AT_ONCE = 2**19
-_WEIGHTS: dict[object, int] = {aten.linear.default: 1, aten.embedding.default: 0}
+_WEIGHTS: dict[object, int] = {aten.linear.default: 1, aten.embedding.default: 0, EXPERTS: 1}
 
 
 def run(
@@ -27,7 +28,14 @@ def run(
         if _has_rows(node):
             return _Matrix(node, args)
         if node.target in _WEIGHTS and isinstance(args[_WEIGHTS[node.target]], _Matrix):
-            compute = functools.partial(_linear if _WEIGHTS[node.target] else _lookup, compute)
+            own = (
+                _experts
+                if node.target is EXPERTS
+                else _linear
+                if _WEIGHTS[node.target]
+                else _lookup
+            )
+            compute = functools.partial(own, compute)
         return step(node, args, compute)
 
     return interpreter.run(graph, inputs, sparing)
@@ -71,6 +79,10 @@ def _linear(compute: Function, x: Tensor, weight: _Matrix, bias: Tensor | None =
         own = bias if bias is None else bias.expand(outputs)[rows]
         result[..., rows] = compute(x, weight.rows(rows), own)
     return result
+
+
+def _experts(_: Function, x: Tensor, weight: _Matrix, chosen: Tensor, count: int) -> Tensor:
+    return routed(x, weight.rows, chosen, value_of(weight.node).shape[0] // count)
 
 
 def _lookup(compute: Function, table: _Matrix, indices: Tensor, *_: object) -> Tensor:

@@ -19,6 +19,7 @@ from qfx.ir.calls.signature import Input, Signature
 from qfx.ir.calls.tree import Tree
 from qfx.ir.edit import literal, parameter_names, schema_of
 from qfx.ir.numbers.spec import Spec
+from qfx.ir.ops import experts, scan  # noqa: F401  They register their ops.
 from qfx.ir.types import Function, Handle, Runtime
 from qfx.targets import Target
 

@@ -1,17 +1,20 @@
 """The `.qfx` file of a model quantized in parts: its graphs, and the floats around them."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor, nn
 
 from qfx.errors import Error, warn
-from qfx.formats import limits, qfx_file
+from qfx.formats import codec, limits, qfx_file
 from qfx.formats.atomic import PathLike
 from qfx.formats.codec import Json
 from qfx.ir.module import Module, device_of
-from qfx.ir.partial import Partial, copy_of
+from qfx.ir.partial import Partial, copy_of, is_hollow
+
+Rebuild = Callable[[Json], tuple[nn.Module, Callable[[nn.Module], object]]]
+"""From what a `Partial`'s `describe` gave, to the model and that function."""
 
 
 def save(whole: Partial, parts: Mapping[str, Module], path: PathLike) -> None:
@@ -21,22 +24,23 @@ def save(whole: Partial, parts: Mapping[str, Module], path: PathLike) -> None:
         graphs = {name: qfx_file.serialize(part, tensors) for name, part in parts.items()}
         state, keys = _state(whole.model), dict[int, str]()
         for name, tensor in state.items():
-            if not _is_inside(name, parts):
+            if not (is_hollow(tensor) if whole.describe else _is_inside(name, parts)):
                 floats[name] = key = keys.setdefault(id(tensor), str(len(tensors)))
                 tensors[key] = tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
         document = {
             "parts": graphs,
             "shapes": {name: list(tensor.shape) for name, tensor in state.items()},
             "floats": floats,
-            "replaced": _checksum(state, floats),
+            "replaced": 0 if whole.describe else _checksum(state, floats),
+            "modules": whole.describe and codec.encode(whole.describe(whole.model), {}),
             "left_out": whole.left_out,
             "float_multiply_adds": whole.float_multiply_adds,
         }
         qfx_file.write(document, tensors, path)
 
 
-def load(path: PathLike, model: nn.Module) -> Module | Partial:
-    """A copy of `model` that calls the file's graphs. A whole model's graph needs no copy."""
+def load(path: PathLike, model: nn.Module | None, rebuild: Rebuild) -> Module | Partial:
+    """A copy of `model` that calls the file's graphs. A file that has the modules needs none."""
     with qfx_file.opened(path) as (document, tensors, build):
         if "parts" not in document:
             return build(document)
@@ -48,7 +52,16 @@ def load(path: PathLike, model: nn.Module) -> Module | Partial:
             raise ValueError("a tensor has another shape than it declares")
         left_out = {name: str(why) for name, why in document["left_out"].items()}
         replaced, work = document["replaced"], int(document["float_multiply_adds"])
-    model = copy_of(model)
+        modules = document.get("modules") and rebuild(codec.decode(document["modules"], []))
+    if modules:
+        model, describe = modules[0].to(device_of(model)) if model else modules[0], modules[1]
+    elif model is None:
+        raise Error(
+            f"{path} holds a model that was quantized in parts, and needs that model's own code. "
+            "Open it with `qfx.load(path, model)`."
+        )
+    else:
+        model, describe = copy_of(model), None
     state = _state(model)
     _check_fit(path, shapes, {name: tuple(x.shape) for name, x in state.items()})
     _check_fit(
@@ -56,7 +69,7 @@ def load(path: PathLike, model: nn.Module) -> Module | Partial:
     )
     for name, tensor in floats.items():
         state[name].data = tensor.to(state[name].device, copy=True)
-    if _checksum(state, floats) != replaced:
+    if not describe and _checksum(state, floats) != replaced:
         shared = {id(state[name]) for name in floats}
         for x in (x for x in state.values() if id(x) not in shared):
             x.data = torch.full_like(x, torch.nan) if x.is_floating_point() else x.data
@@ -65,7 +78,9 @@ def load(path: PathLike, model: nn.Module) -> Module | Partial:
             "that was saved, so the result has NaN in their place. The graphs have their own. If "
             "the model's code reads such a weight directly, load the float checkpoint first."
         )
-    return Partial(model, {p: x.to(device_of(model)) for p, x in parts.items()}, left_out, work)
+    return Partial(
+        model, {p: x.to(device_of(model)) for p, x in parts.items()}, left_out, work, describe
+    )
 
 
 def _state(model: nn.Module) -> dict[str, Tensor]:

@@ -97,16 +97,6 @@ def serialize(graph: Module, tensors: dict[str, torch.Tensor]) -> codec.Json:
     return {"nodes": entries, "facts": codec.encode(facts, {})}
 
 
-def load(path: PathLike) -> Module:
-    with opened(path) as (document, _, build):
-        if "parts" not in document:
-            return build(document)
-    raise Error(
-        f"{path} holds a model that was quantized in parts, and needs that model's own code. "
-        "Open it with `qfx.load(path, model)`."
-    )
-
-
 @contextlib.contextmanager
 def opened(
     path: PathLike,

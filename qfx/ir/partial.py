@@ -3,7 +3,8 @@
 import copy
 from collections.abc import Callable, Mapping
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from qfx.errors import Error, summary
 from qfx.ir import private
@@ -21,6 +22,8 @@ class Partial(nn.Module):
         model: A copy of the model, in eval mode.
         left_out: Why each module whose own code still runs in PyTorch does, by its path.
         float_multiply_adds: Those that this code did on the first calibration batch.
+        describe: If its library can build the model from plain data, what gives that data. Its
+            parts' float weights are then `hollow`.
     """
 
     def __init__(
@@ -29,8 +32,10 @@ class Partial(nn.Module):
         parts: Mapping[str, nn.Module],
         left_out: dict[str, str],
         float_multiply_adds: int,
+        describe: Callable[[nn.Module], object] | None = None,
     ) -> None:
         super().__init__()
+        self.describe = describe
         self.model, self.left_out, self.float_multiply_adds = model, left_out, float_multiply_adds
         self._paths, self._parts = tuple(parts), nn.ModuleList(parts.values())
         for path, part in parts.items():
@@ -47,6 +52,20 @@ class Partial(nn.Module):
     def forward(self, *args: object, **kwargs: object) -> Anything:
         return self.model(*args, **kwargs)
 
+    def __getattr__(self, name: str) -> Anything:
+        """It has the model's other attributes, such as `generate` and `config`."""
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name == "model" or name.startswith("__"):
+                raise
+            return getattr(self.model, name)
+
+    def __setattr__(self, name: str, value: Anything) -> None:
+        model = private.members_of(self)[2].get("model") if name not in vars(self) else None
+        settings = name.endswith("config") and hasattr(model, name)
+        setattr(model, name, value) if settings else super().__setattr__(name, value)
+
     def map(self, function: Callable[[nn.Module], nn.Module]) -> "Partial":
         """A copy with `function(part)` in place of each part."""
         return copy.deepcopy(self, {id(part): function(part) for part in self._parts})
@@ -54,6 +73,16 @@ class Partial(nn.Module):
     def train(self, mode: bool = True) -> "Partial":
         """Like a graph, it always computes as in eval mode."""
         return self
+
+
+def hollow(x: Tensor, device: torch.device | None = None) -> Tensor:
+    """Its shape and dtype in no memory. Code that reads its values gets NaN."""
+    filling = torch.nan if x.is_floating_point() else 0
+    return torch.full((), filling, dtype=x.dtype, device=device or x.device).expand(x.shape)
+
+
+def is_hollow(x: Tensor) -> bool:
+    return x.numel() > 1 and not any(x.stride())
 
 
 def copy_of(model: nn.Module) -> nn.Module:

@@ -85,6 +85,19 @@ def clear_hooks(module: nn.Module) -> None:
     module._forward_hooks.clear()
 
 
+def has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_pre_hooks or module._forward_hooks)
+
+
+def backend_of(compiled: Handle) -> tuple[str, Mapping[str, object]]:
+    """The name and the options that `torch.compile` was given."""
+    frames = importlib.import_module("torch._dynamo.eval_frame")
+    backend = getattr(frames, "innermost_backend", frames.innermost_fn)(
+        compiled.dynamo_ctx.callback
+    )
+    return getattr(backend, "compiler_name", ""), getattr(backend, "kwargs", {}).get("options", {})
+
+
 def uncompiled(model: nn.Module) -> nn.Module:
     """The module that `torch.compile` wrapped, or else the module itself."""
     return getattr(model, "_orig_mod", model)

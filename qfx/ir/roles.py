@@ -9,6 +9,7 @@ from torch.fx import Node
 from qfx.errors import Error
 from qfx.ir.analysis import work
 from qfx.ir.edit import op_of, value_of
+from qfx.ir.ops.experts import EXPERTS
 from qfx.ir.spelling import nearest
 
 _OPS = {
@@ -50,6 +51,7 @@ class _Roles(dict[object, str]):
 
 ROLES: dict[object, str] = _Roles(
     {getattr(torch.ops.aten, op): role for role, ops in _OPS.items() for op in ops.split()}
+    | {EXPERTS.overloadpacket: "experts"}
 )
 """From an op, with all its overloads, to its role."""
 
@@ -58,7 +60,7 @@ _BUILT_IN = frozenset(ROLES)
 WEIGHTED = ("conv", "conv_transpose", "linear")
 """Roles whose ops take an input, a weight and a bias, in that order."""
 
-PRODUCTS = (*WEIGHTED, "matmul")
+PRODUCTS = (*WEIGHTED, "matmul", "experts")
 """Roles whose ops multiply their first two operands, and so have quantized kernels."""
 
 
@@ -78,7 +80,12 @@ def is_lookup(node: Node) -> bool:
 def check_role(node: Node, named: Collection[str]) -> None:
     """Refuse a role that is much like one of ours, unless a target has `named` it."""
     role = role_of(node)
-    if role and role not in _OPS and role not in named and (near := nearest(role, _OPS, 0.7)):
+    if (
+        role
+        and op_of(node) not in _BUILT_IN
+        and role not in (*_OPS, *named)
+        and (near := nearest(role, _OPS, 0.7))
+    ):
         raise Error(
             f"{op_of(node)} has the role {role!r}, which the target does not know. "
             f"Did you mean {near!r}?"
@@ -98,7 +105,7 @@ def multiply_adds(node: Node, shape: work.Shape) -> int:
     args = node.args
     if "multiply_adds" in node.meta:  # A fused op has those of its layers, for the example.
         return node.meta["multiply_adds"]
-    if role in ("conv", "linear"):
+    if role in ("conv", "linear", "experts"):
         weight = shape(args[1])
         return math.prod(shape(node)) * math.prod(weight[1:] or weight)
     if role == "conv_transpose":

@@ -15,12 +15,16 @@ from qfx.errors import Error, progress
 from qfx.ir.analysis.shapes import example_shape
 from qfx.ir.edit import attribute, operand, value_of
 from qfx.ir.module import Module
+from qfx.ir.ops.experts import EXPERTS
 from qfx.ir.types import Runtime
 
 _MOST_BYTES = 2**30
 
-Stop = Callable[[Sequence[Tensor]], Tensor | None]
-"""Given a layer's input in each batch, it may return another weight for the layer to run with."""
+Stop = Callable[[Sequence[Runtime]], Tensor | None]
+"""Given a layer's input in each batch, it may return another weight for the layer to run with.
+
+For experts, an input is a pair with the choices.
+"""
 
 
 @torch.no_grad()
@@ -44,7 +48,9 @@ def in_lockstep(graph: GraphModule, batches: Batches, stops: Mapping[Node, Stop]
     for node in (node for node in nodes if node.op == "call_function"):
         if node in stops:
             progress.info("Layer %d of %d", next(started), len(stops))
-        weight = stops[node]([read(x, operand(node)) for x in results]) if node in stops else None
+        given = node.args[0:3:2] if node.target is EXPERTS else node.args[:1] and node.args[0]
+        seen = (map_arg(given, functools.partial(read, own)) for own in results)
+        weight = stops[node](list(seen)) if node in stops else None
         compute = _linear if node.target is torch.ops.aten.linear.default else node.target
         for index, own in enumerate(results):
             if node in last_reader:

@@ -24,7 +24,7 @@ from qfx.ir.numbers import fused, qdq
 from qfx.ir.numbers.annotations import reason_of
 from qfx.ir.numbers.formats import format_of
 from qfx.ir.numbers.layers import has_quantized_scores, is_compressed_layer
-from qfx.ir.partial import Partial
+from qfx.ir.partial import Partial, is_hollow
 from qfx.ir.roles import is_lookup, multiply_adds, role_of
 from qfx.ir.state import State
 from qfx.report.measures import Verdict
@@ -144,6 +144,7 @@ class Inspection:
 
     def rows(self) -> list[tuple[str, str]]:
         noted = [x for x in (*self.layers, *self.tables) if x.reason and x.precision != "float"]
+        wider, experts = ([x for x in noted if (x.op == "experts") is own] for own in (False, True))
         tables = [x for x in self.tables if x.reason and x.precision == "float"]
         where = f"{self.engine}, in {self.partitions} part{'s' * (self.partitions != 1)}"
         return [
@@ -152,7 +153,8 @@ class Inspection:
             ("weights", megabytes(self.size)),
             *([("quality", str(self.verdict))] if self.verdict else ()),
             *self._share_rows(),
-            *(_grouped("wider", noted) if noted else ()),
+            *(_grouped("wider", wider) if wider else ()),
+            *(_grouped("experts", experts) if experts else ()),
             *_grouped("in float", [*self.in_float, *tables]),
             *(_grouped("in PyTorch", self.in_pytorch) if self.engine else ()),
             *(("remarks" * (i == 0), remark) for i, remark in enumerate(self.remarks)),
@@ -181,7 +183,11 @@ def _grouped(title: str, layers: Iterable[Layer], most: int = 6) -> list[tuple[s
 
 
 def weight_bytes(module: nn.Module) -> int:
-    return sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers()))
+    return sum(
+        tensor.nbytes
+        for tensor in (*module.parameters(), *module.buffers())
+        if not is_hollow(tensor)
+    )
 
 
 @autocast.only({})

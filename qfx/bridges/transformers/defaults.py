@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from qfx.bridges.transformers import caches
 from qfx.capturing.eval_mode import evaluating
@@ -47,6 +48,11 @@ USUAL = {name: rules[0] for name, rules in _CANDIDATES.items()}
 _TOKENS, _OLD = 6, 4
 
 
+def own_model(model: Anything) -> Anything:
+    """The library's model, also inside a wrapper of PEFT's."""
+    return model if isinstance(model, PreTrainedModel) else model.get_base_model()
+
+
 def padding_token(config: Anything) -> int:
     pad = getattr(config, "pad_token_id", None)
     return pad if isinstance(pad, int) else -1
@@ -59,7 +65,10 @@ def found_in(
 
     `cache` is the argument for the model's cache, if the graph is to have that.
     """
-    ids, parameters = given.get(f"{prefix}input_ids"), inspect.signature(model.forward).parameters
+    ids, parameters = (
+        given.get(f"{prefix}input_ids"),
+        inspect.signature(own_model(model).forward).parameters,
+    )
     has_cache = any(given.get(name) is not None for name in caches.NAMES)
     if has_cache or not (isinstance(ids, Tensor) and ids.ndim == 2):
         return {f"{prefix}attention_mask": "ones"}

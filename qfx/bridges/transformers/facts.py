@@ -18,7 +18,9 @@ from torch import nn
 from transformers import GenerationConfig, PretrainedConfig, PreTrainedModel
 from transformers.utils import ModelOutput
 
-from qfx.bridges.transformers.defaults import RULES, USUAL
+from qfx.bridges.transformers import losses
+from qfx.bridges.transformers.caches import Form
+from qfx.bridges.transformers.defaults import RULES, USUAL, own_model
 from qfx.errors import Error
 from qfx.ir.types import Anything
 
@@ -39,6 +41,9 @@ class Facts:
         limits: The most tokens that it takes, by the name of the argument.
         layers: The plain attributes of its outer submodules, which some `generate`s read.
         defaults: The rule by which it makes up each argument that a call may leave out.
+        loss: The rule by which it scores `labels`.
+        form: Of its cache, unless that is keys and values for every token.
+        planes: How many positions each token has, if more than one.
     """
 
     cls: type[PreTrainedModel]
@@ -48,9 +53,13 @@ class Facts:
     limits: dict[str, int]
     layers: dict[str, dict[str, object]]
     defaults: dict[str, str]
+    loss: str | None = None
+    form: Form | None = None
+    planes: int = 0
 
     @staticmethod
     def of(model: PreTrainedModel, output: type, defaults: dict[str, str]) -> "Facts":
+        model = own_model(model)
         configs = copy.deepcopy((model.config, getattr(model, "generation_config", None)))
         layers = _layers(model) if model.config.is_encoder_decoder else {}
         known = output if issubclass(output, ModelOutput) else None
@@ -58,7 +67,7 @@ class Facts:
 
     def settings(self) -> dict[str, object]:
         """What a user may change."""
-        return {name: _encoded(getattr(self, name)) for name in SETTINGS}
+        return {name: encoded(getattr(self, name)) for name in SETTINGS}
 
     def to_data(self) -> dict[str, object]:
         return {
@@ -68,6 +77,9 @@ class Facts:
             "output": self.output and _own(self.output).__name__,
             "limits": self.limits,
             "layers": self.layers,
+            "loss": self.loss,
+            "form": self.form and vars(self.form),
+            "planes": self.planes,
         }
 
     @staticmethod
@@ -78,12 +90,14 @@ class Facts:
         output = next(
             (x for x in found if isinstance(x, type) and issubclass(x, ModelOutput)), None
         )
-        configs = _decoded(data["config"]), _decoded(data["generation_config"])
+        configs = decoded(data["config"]), decoded(data["generation_config"])
         usual = {prefix + name: x for name, x in USUAL.items() for prefix in ("", "decoder_")}
         defaults = dict(data.get("defaults", usual))
-        if not RULES.keys() >= {*defaults.values()}:
+        loss, form = data.get("loss"), data.get("form") and Form(**data["form"])
+        if not RULES.keys() >= {*defaults.values()} or loss not in (None, *losses.RULES):
             raise ValueError("they have an unknown rule")
-        return Facts(cls, *configs, output, dict(data["limits"]), dict(data["layers"]), defaults)
+        own = dict(data["limits"]), dict(data["layers"]), defaults
+        return Facts(cls, *configs, output, *own, loss, form, int(data.get("planes", 0)))
 
 
 def _limits(model: PreTrainedModel) -> dict[str, int]:
@@ -144,23 +158,23 @@ def _is_setting(name: str) -> bool:
     return not name.startswith("__") and not any(word in name for word in _CODE)
 
 
-def _encoded(item: object) -> object:
+def encoded(item: object) -> object:
     if isinstance(item, PretrainedConfig | GenerationConfig):
         fields = {name: value for name, value in vars(item).items() if _is_setting(name)}
-        return {_CLASS: _path(type(item)), **{k: _encoded(v) for k, v in fields.items()}}
+        return {_CLASS: _path(type(item)), **{k: encoded(v) for k, v in fields.items()}}
     if isinstance(item, dict):
-        return {key: _encoded(value) for key, value in item.items()}
+        return {key: encoded(value) for key, value in item.items()}
     if isinstance(item, list | tuple):
-        return (list if isinstance(item, list) else tuple)(map(_encoded, item))
+        return (list if isinstance(item, list) else tuple)(map(encoded, item))
     return item if type(item) in _PLAIN else None
 
 
-def _decoded(item: Anything) -> Anything:
+def decoded(item: Anything) -> Anything:
     if isinstance(item, list | tuple):
-        return type(item)(map(_decoded, item))
+        return type(item)(map(decoded, item))
     if not isinstance(item, dict):
         return item
-    fields = {key: _decoded(value) for key, value in item.items()}
+    fields = {key: decoded(value) for key, value in item.items()}
     if _CLASS not in fields:
         return fields
     cls = _class(fields.pop(_CLASS), PretrainedConfig, GenerationConfig)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from qfx.bridges import NOTE
-from qfx.bridges.transformers import caches, threads
+from qfx.bridges.transformers import caches, losses, threads
 from qfx.bridges.transformers.defaults import RULES, USUAL, padding_token
 from qfx.bridges.transformers.facts import SETTINGS, Facts
 from qfx.errors import Error
@@ -39,6 +39,7 @@ class Model(Interface):
         object.__setattr__(self, "name", self.facts.cls.__name__)
 
     def arguments(self, given: dict[str, Anything], signature: Signature) -> dict[str, object]:
+        given = self.without_labels(given, signature)
         captured, ids = signature.arguments, given.get("input_ids")
         own = {
             name: item
@@ -52,6 +53,17 @@ class Model(Interface):
             for x in signature.inputs:
                 if x.name in USUAL and own.get(x.name) is None:
                     own[x.name] = self.made_up(x.name, ids, own.get(_MASK)).to(x.dtype)
+        return own
+
+    def without_labels(
+        self, given: dict[str, Anything], signature: Signature
+    ) -> dict[str, Anything]:
+        """`result` computes the loss, unless the graph was captured with it."""
+        if given.get("labels") is None or not self.facts.loss or "labels" in signature.arguments:
+            return given
+        own = {name: item for name, item in given.items() if name != "labels"}
+        if "decoder_input_ids" in signature.arguments and own.get("decoder_input_ids") is None:
+            own["decoder_input_ids"] = losses.decoder_inputs(self.facts.config, given["labels"])
         return own
 
     def made_up(self, name: str, ids: Tensor, mask: Tensor | None, old: int = 0) -> Tensor:
@@ -68,7 +80,7 @@ class Model(Interface):
             return made.shape[-1:] == item.shape[-1:] and bool((item == made).all())
         if name == "return_dict":
             return self.facts.output is not None
-        return item is None or (name in _SWITCHES and item is False)
+        return is_empty(item) and (item is not False or name in _SWITCHES)
 
     def longest(self, name: str) -> int | None:
         return self.facts.limits.get(name)
@@ -81,6 +93,8 @@ class Model(Interface):
     def result(self, own: Anything, cache: Cache | None, given: Mapping[str, Anything]) -> object:
         if self.facts.output is None:
             return own
+        if self.facts.loss and given.get("labels") is not None:
+            own = {**own, "loss": losses.RULES[self.facts.loss](own["logits"], given["labels"])}
         output = own if isinstance(own, self.facts.output) else self.facts.output(**own)
         return output.to_tuple() if given.get("return_dict") is False else output
 
@@ -130,29 +144,38 @@ class Model(Interface):
 
         return generate
 
-    def shell(self, module: Anything, forward: Function, parameters: set[str]) -> Anything:
+    def shell(
+        self, module: Anything, forward: Function, parameters: set[str], cls: type | None = None
+    ) -> Anything:
         """An instance of the model's class with no weights, and with this as its `forward`."""
-        shell: Anything = object.__new__(self.facts.cls)
+        shell: Anything = object.__new__(cls or self.facts.cls)
         nn.Module.__init__(shell)
         # The library reads the device and the dtype from the first parameter.
         shell.nothing = nn.Parameter(torch.empty(0, dtype=module.dtype, device=module.device))
         for path, attributes in self.facts.layers.items():
             parent, _, name = path.rpartition(".")
             private.members_of(shell.get_submodule(parent))[2][name] = part = nn.Module()
-            vars(part).update(attributes, main_input_name=shell.main_input_name)
+            vars(part).update(
+                attributes, main_input_name=shell.main_input_name, config=copy.copy(module.config)
+            )
         own = inspect.signature(shell.forward)  # `generate` passes what this names.
         kept = [p for p in own.parameters.values() if p.name in parameters]
 
         def call(*args: object, **kwargs: object) -> object:
             threads.release()
             kwargs |= dict(zip(own.parameters, args, strict=False))
-            threads.hold(output := forward(**kwargs))
+            if (output := forward(**kwargs)).logits.shape[1] == 1:
+                threads.hold(output.logits)
             return output
 
         vars(call)["__signature__"] = own.replace(parameters=kept)
         configs = {"config": module.config, "generation_config": module.generation_config}
         shell.__dict__.update(configs, forward=call, training=False)
         return shell
+
+
+def is_empty(item: object) -> bool:
+    return item is None or item is False or (isinstance(item, dict) and not item)
 
 
 def check_not_packed(positions: object, has_mask: bool) -> None:

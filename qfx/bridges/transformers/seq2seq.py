@@ -4,11 +4,14 @@ the encoder  →  what the decoder computes from that alone  →  the rest, once
 """
 
 import dataclasses
+import functools
 import threading
 from collections.abc import Mapping
 from typing import ClassVar
 
+import torch
 from torch import Tensor, nn
+from torch.fx import Node
 from transformers import DynamicCache, DynamicLayer, EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
 
@@ -17,9 +20,12 @@ from qfx.bridges.transformers.decoder import Decoder
 from qfx.bridges.transformers.model import Model, graph_of
 from qfx.engines import Lowered
 from qfx.errors import Error
+from qfx.ir.analysis.shapes import complete
 from qfx.ir.calls import stages
 from qfx.ir.calls.signature import Signature
-from qfx.ir.edit import results_of
+from qfx.ir.edit import add_call, arguments, reachable, readers, results_of, value_of
+from qfx.ir.module import Module
+from qfx.ir.roles import role_of
 from qfx.ir.types import Anything, Function
 
 _HIDDEN, _CROSS, _FIXED, _MASK = "encoder_last_hidden_state", "cross", "fixed", "attention_mask"
@@ -39,9 +45,6 @@ class Seq2Seq(Decoder):
         cross.layer_class_to_replicate = _FilledOnce
         return EncoderDecoderCache(own, cross)
 
-    def unwrap(self, theirs: Anything) -> Anything:
-        return getattr(theirs, "self_attention_cache", theirs)
-
     def fields(self, output: Mapping[str, Anything]) -> dict[str, object]:
         cross = caches.tensors_of(output[self.cache_name].cross_attention_cache)
         return {**super().fields(output), _CROSS: cross}
@@ -58,15 +61,20 @@ class Seq2Seq(Decoder):
         return fields
 
     def generator(self, module: nn.Module) -> Function:
+        def generate(*args: object, **kwargs: object) -> object:
+            run = self._stages(module, bool(kwargs.get("return_token_timestamps")))
+            shell = self.shell(module, run.decode, self.parameters - {"inputs_embeds"})
+            shell.get_encoder = lambda *_: run
+            return shell.generate(*args, **kwargs)
+
+        return generate
+
+    def _stages(self, module: nn.Module, aligns: bool) -> "_Stages":
         if not isinstance(module, Lowered):  # A graph may be edited or moved between calls.
-            run = _Stages(self, module)
-        else:
-            with _lock:
-                run = vars(module).get("_stages") or _Stages(self, module)
-                vars(module)["_stages"] = run
-        shell = self.shell(module, run.decode, self.parameters - {"inputs_embeds"})
-        shell.get_encoder = lambda *_: run
-        return shell.generate
+            return _Stages(self, module, aligns)
+        with _lock:
+            made = vars(module).setdefault("_stages", {})
+            return made.get(aligns) or made.setdefault(aligns, _Stages(self, module, aligns))
 
 
 class _FilledOnce(DynamicLayer):
@@ -84,18 +92,43 @@ def _fill(theirs: Anything, cross: Anything) -> None:
     theirs.is_updated = dict.fromkeys(range(len(cross) // 2), True)
 
 
-class _Stages(nn.Module):
-    """Its `forward` is the encoder. The stages share the graph's weights."""
+def _attention_over(hidden: Node, ids: Node, graph: Module) -> tuple[Node, ...]:
+    """The weights with which each layer of the decoder reads the encoder's positions."""
+    aten, length, found = torch.ops.aten, str(value_of(hidden).shape[1]), []
+    for node in sorted(reachable([ids], readers)):
+        if role_of(node) == "softmax" and str(value_of(node).shape[-1]) == length:
+            found.append(node)
+        elif role_of(node) == "attention" and str(value_of(node.args[1]).shape[-2]) == length:
+            given, call = arguments(node), functools.partial(add_call, node)
+            if given["attn_mask"] is not None:
+                raise Error("Timestamps need an encoder without a mask. Quantize without one.")
+            scale = given["scale"] or value_of(given["key"]).shape[-1] ** -0.5
+            key = call(aten.transpose.int, given["key"], -2, -1)
+            scores = call(aten.mul.Tensor, call(aten.matmul.default, given["query"], key), scale)
+            found.append(call(aten.softmax.int, scores, -1))
+    complete(graph)
+    return tuple(found)
 
-    def __init__(self, interface: Seq2Seq, module: nn.Module) -> None:
+
+class _Stages(nn.Module):
+    """Its `forward` is the encoder. The stages share the graph's weights.
+
+    If it `aligns`, the decoder also gives the weights of its cross-attention, for timestamps.
+    """
+
+    def __init__(self, interface: Seq2Seq, module: nn.Module, aligns: bool) -> None:
         super().__init__()
-        graph, self._interface = graph_of(module), interface
+        graph, self._interface, self._aligns = graph_of(module), interface, aligns
+        graph = graph.sharing_weights() if aligns else graph
         signature = graph.signature
         results = signature.result.build(iter(results_of(graph)))
         hidden, placeholders = results[_HIDDEN], graph.graph.find_nodes(op="placeholder")
         inputs = {x.name: node for x, node in zip(signature.inputs, placeholders, strict=True)}
         own = {k: inputs[k] for k in interface.plain if not k.startswith("decoder_")}
         own = {k: node for k, node in own.items() if node.users}
+        wanted = {"logits": results["logits"]}
+        if aligns:
+            wanted["cross_attentions"] = _attention_over(hidden, inputs[interface.ids], graph)
         fixed = stages.frontier(graph, hidden)
         rest = {
             k: node
@@ -107,7 +140,7 @@ class _Stages(nn.Module):
         graphs = [
             stages.extract(graph, own, hidden),
             stages.extract(graph, {_HIDDEN: hidden}, [fixed, results[_CROSS]]),
-            stages.extract(graph, {**rest, _FIXED: fixed}, {"logits": results["logits"]}, state),
+            stages.extract(graph, {**rest, _FIXED: fixed}, wanted, state),
         ]
         padding = [[p for p in interface.padding if p.input in names] for names in (own, rest)]
         encoder = dataclasses.replace(interface.facts, output=None)
@@ -122,7 +155,8 @@ class _Stages(nn.Module):
     def forward(self, **kwargs: Anything) -> BaseModelOutput:
         if not self._masked and self._interface.facts.cls.main_input_name != "input_ids":
             kwargs.pop(_MASK, None)  # The graph's batches had none, and neither has its encoder.
-        kwargs.pop("return_dict", None)
+        for name in ("return_dict", *["output_attentions"] * self._aligns):
+            kwargs.pop(name, None)
         return BaseModelOutput(last_hidden_state=self._encoder(**kwargs))
 
     def decode(self, **given: Anything) -> object:
@@ -139,6 +173,9 @@ class _Stages(nn.Module):
         if self._masked:
             mask = own.get(_MASK)
             given[_MASK] = hidden.new_ones(hidden.shape[:2]).long() if mask is None else mask
+        given |= {"output_attentions": False} if self._aligns else {}
         output = self._decoder(**given | {_FIXED: known[1], "return_dict": True})
+        if self._aligns:
+            output["decoder_attentions"] = ()
         output[_HIDDEN] = hidden
         return output

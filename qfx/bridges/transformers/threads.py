@@ -10,6 +10,7 @@ import threading
 from collections.abc import Iterator
 
 from threadpoolctl import LibController, ThreadpoolController
+from torch import Tensor
 
 _MOST_SCORES = 2**18  # More are worth the workers.
 _held = threading.local()
@@ -21,10 +22,9 @@ def _openmp() -> list[LibController]:
     return ThreadpoolController().select(user_api="openmp").lib_controllers
 
 
-def hold(output: object) -> None:
-    """Go on with one thread, if a step's output has the scores of a few single tokens."""
-    scores = getattr(output, "logits", None)
-    if scores is not None and scores.shape[1] == 1 and scores.numel() <= _MOST_SCORES:
+def hold(scores: Tensor) -> None:
+    """Go on with one thread, if these are few."""
+    if scores.is_cpu and scores.numel() <= _MOST_SCORES:
         _held.counts = [(library, library.get_num_threads()) for library in _openmp()]
         for library in _openmp():
             library.set_num_threads(1)

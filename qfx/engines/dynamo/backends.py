@@ -34,7 +34,16 @@ from qfx.passes.rewrite import sequences
 Options = Mapping[str, object]
 
 
-def _backend(name: str, engine: str, on_gpu: str | None = None) -> Function:
+_ENGINES = {f"qfx_{name}": name for name in ("migraphx", "tensorrt", "triton")}
+
+
+def engine_for(backend: str, device: torch.device | None) -> str | None:
+    if backend == "qfx":
+        return "triton" if device and device.type == "cuda" else "openvino"
+    return _ENGINES.get(backend)
+
+
+def _backend(name: str) -> Function:
     def backend(
         graph: GraphModule,
         examples: Sequence[object],
@@ -43,18 +52,14 @@ def _backend(name: str, engine: str, on_gpu: str | None = None) -> Function:
         mode: str | None = None,
     ) -> Function:
         gpu = next((x.device for x in examples if isinstance(x, torch.Tensor) and x.is_cuda), None)
-        chosen = on_gpu if gpu and on_gpu else engine
-        return Compiled(Traced(graph), chosen, options or {}, mode, gpu).run
+        return Compiled(Traced(graph), str(engine_for(name, gpu)), options or {}, mode, gpu).run
 
     backend.__name__ = name
     return backend
 
 
 reference.register()  # `torch.compile` imports a backend before it traces.
-default = _backend("qfx", "openvino", on_gpu="triton")
-migraphx = _backend("qfx_migraphx", "migraphx")
-tensorrt = _backend("qfx_tensorrt", "tensorrt")
-triton = _backend("qfx_triton", "triton")
+default, migraphx, tensorrt, triton = map(_backend, ["qfx", *_ENGINES])
 
 
 @dataclasses.dataclass

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import onnx
 import torch
@@ -42,17 +42,36 @@ _FURTHER_OUTPUTS = {"DynamicQuantizeLinear": (".scale", ".zero_point"), "TopK": 
 
 @dataclasses.dataclass
 class Op:
-    """An ONNX node."""
+    """An ONNX node. A loop has a `body`, and among its inputs all that that reads from outside."""
 
     op: str
     inputs: list[str]
     output: str
     attributes: dict[str, Runtime]
     label: str
+    body: "Body | None" = None
 
     @property
     def outputs(self) -> list[str]:
+        if self.body:
+            return [f"{self.output}.{i}" for i in range(len(self.body.outputs) - 1)]
         return [self.output + suffix for suffix in ("", *_FURTHER_OUTPUTS.get(self.op, ()))]
+
+    def proto(self) -> onnx.NodeProto:
+        name, inputs, attributes = f"{self.output} {self.label}", self.inputs, self.attributes
+        if body := self.body:
+            graph = helper.make_graph(
+                [op.proto() for op in body.ops], name, body.inputs, body.outputs
+            )
+            inputs, attributes = inputs[: len(body.inputs)], {"body": graph}
+        return helper.make_node(self.op, inputs, self.outputs, name, **attributes)
+
+
+@dataclasses.dataclass
+class Body:
+    ops: list[Op]
+    inputs: list[onnx.ValueInfoProto]
+    outputs: list[onnx.ValueInfoProto]
 
 
 class OnnxBuilder(Builder):
@@ -150,10 +169,7 @@ class OnnxBuilder(Builder):
         return found
 
     def model(self) -> onnx.ModelProto:
-        nodes = [
-            helper.make_node(n.op, n.inputs, n.outputs, f"{n.output} {n.label}", **n.attributes)
-            for n in self.live_nodes()
-        ]
+        nodes = list(map(Op.proto, live := self.live_nodes()))
         model = helper.make_model(
             helper.make_graph(nodes, "qfx", self._inputs, self._outputs),
             opset_imports=[helper.make_opsetid("", OPSET)],
@@ -162,7 +178,7 @@ class OnnxBuilder(Builder):
         )
         if any(node.domain == CONTRIB for node in nodes):
             model.opset_import.append(helper.make_opsetid(CONTRIB, 1))
-        needed = {name for node in nodes for name in node.input}
+        needed = {name for node in live for name in node.inputs}
         constants = {name: tensor for name, tensor in self.constants.items() if name in needed}
         apart = self.weights_apart or sum(x.nbytes for x in constants.values()) > _LARGEST_MODEL
         for name, tensor in constants.items():
@@ -340,6 +356,36 @@ class OnnxBuilder(Builder):
     def arange(self, length: Value) -> str:
         zero, one = self.constant(torch.tensor(0)), self.constant(torch.tensor(1))
         return self.node("Range", zero, self.node("Squeeze", length), one)
+
+    def scan(
+        self,
+        state: Sequence[Value],
+        steps: Sequence[Value],
+        body: Callable[[Sequence[str]], Sequence[Value]],
+    ) -> list[str]:
+        """The body's nodes are made among the others, and then known by what they depend on."""
+        loop, first = f"Loop:{next(self._numbers)}", len(self._nodes)
+        token, goes_on, *carried = names = [f"{loop}:in{i}" for i in range(len(state) + 2)]
+        results = body([*carried, *(self.node("Gather", x, token, axis=1) for x in steps)])
+        ends = [self.node("Identity", x) for x in (goes_on, *(y.handle for y in results))]
+        inside, ops, rest = set(names), list[Op](), self._nodes[:first]
+        for op in self._nodes[first:]:
+            within = not inside.isdisjoint(op.inputs) or op.output in ends
+            (ops if within else rest).append(op)
+            inside.update(op.outputs * within)
+        self._nodes = rest
+        kinds = [((), torch.int64), ((), torch.bool), *((x.shape, x.dtype) for x in results)]
+        inputs = [self._info(name, *kind) for name, kind in zip(names, kinds, strict=False)]
+        outputs = [self._info(name, *kind) for name, kind in zip(ends, kinds[1:], strict=True)]
+        count = self.node("Squeeze", self.size(steps[0], 1))
+        given = [count, self.constant(torch.tensor(True)), *(x.handle for x in state)]
+        given += sorted({name for op in ops for name in op.inputs} - inside)
+        self._nodes.append(
+            op := Op("Loop", given, loop, {}, self.label, Body(ops, inputs, outputs))
+        )
+        stacks = list(zip(op.outputs, results, strict=True))[len(state) :]
+        orders = ((name, [1, 0, *range(2, x.rank + 1)]) for name, x in stacks)
+        return [*op.outputs[: len(state)], *(self.node("Transpose", x, perm=p) for x, p in orders)]
 
     def activation(self, op: str, x: Value, *parameters: float) -> str:
         match op:

@@ -147,10 +147,11 @@ class CpuEngine(Engine, Generic[_Program]):
         return why_scores_in_float(attention) or self.why_in_float(attention)
 
     def lacks_kernel(self, layer: Node, grid: Grid) -> str | None:
+        if role_of(layer) == "experts":
+            return "experts, and computes all of them for each token"
         if role_of(layer) not in ("linear", "matmul") or value_of(layer.args[1]).ndim != 2:
             return "a compressed weight that is not a matrix"
-        plain = grid.format.integer and grid.format.bits <= 8
-        return None if plain else f"a weight in {grid.format.name}"
+        return why_not_plain(grid)
 
     def multiply_adds(self, part: GraphModule, kernels: Kernels) -> int | None:
         return self._multiply_adds(part, self.int8_kernels) if kernels == "int8" else None
@@ -162,3 +163,8 @@ class CpuEngine(Engine, Generic[_Program]):
             return None
         found = builder.products_in(kernels(*self._build(part, builder)))
         return sum(product.multiply_adds for product in found)
+
+
+def why_not_plain(grid: Grid) -> str | None:
+    plain = grid.format.integer and grid.format.bits <= 8
+    return None if plain else f"a weight in {grid.format.name}"

@@ -114,7 +114,7 @@ class Triton(Engine):
     def multiply_adds(self, part: GraphModule, kernels: Kernels) -> int:
         """Of the layers that become kernels, by the type of their inputs."""
         nodes = fused_graph(part, Gpu.of(self.device()), torch.float32).graph.nodes
-        layers = (x for x in nodes if x.target in (ops.PRODUCT, ops.DEPTHWISE))
+        layers = (x for x in nodes if x.target in (ops.PRODUCT, ops.DEPTHWISE, ops.EXPERTS))
         own = (x for x in layers if _kind(value_of(x.args[0]).dtype) == kernels)
         return sum(node.meta.get("multiply_adds", 0) for node in own)
 

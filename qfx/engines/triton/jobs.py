@@ -14,9 +14,10 @@ from qfx.engines.triton.forms import Form, Tile
 from qfx.engines.triton.gpu import Gpu
 from qfx.engines.triton.kernels.attention import attention
 from qfx.engines.triton.kernels.depthwise import depthwise
+from qfx.engines.triton.kernels.experts import experts
 from qfx.engines.triton.kernels.norm import norm
 from qfx.engines.triton.kernels.product import product
-from qfx.ir.numbers.fused import Attention, Epilogue, Layer, Norm
+from qfx.ir.numbers.fused import Attention, Epilogue, Experts, Layer, Norm
 from qfx.ir.types import Handle, Runtime
 
 Tensors = Sequence[Runtime]
@@ -119,6 +120,23 @@ class Product(Job):
 
 def _matrix(x: Tensor, rows: int, block: list[int]) -> TensorDescriptor:
     return TensorDescriptor(x, [rows, x.shape[-1]], [x.shape[-1], 1], block)
+
+
+class Route(Job):
+    kernel = experts
+
+    def __init__(self, gpu: Gpu, tensors: Tensors, text: str) -> None:
+        own, (x, weight, _, _, chosen, _) = Experts.parse(text), tensors
+        self.shape, self._numbers = [*chosen.shape, weight.shape[1] // own.count], _numbers(own)
+        sizes = {"outputs": self.shape[-1], "inputs": x.shape[-1], "columns": weight.shape[1]}
+        sharing = chosen.shape[1] // x.shape[1]
+        self.form = _form(gpu, tensors, own, **sizes, groups=own.count, sharing=sharing)
+
+    def tiles(self, tile: Tile) -> int:
+        return cdiv(self.rows, tile.rows) * cdiv(self.form.outputs, tile.columns)
+
+    def arguments(self, tensors: Tensors, tile: Tile) -> tuple[Runtime, ...]:
+        return tuple(tensors), self.rows, self._numbers
 
 
 class Depthwise(Job):

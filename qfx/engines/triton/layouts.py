@@ -83,6 +83,8 @@ def lay_out(graph: GraphModule) -> None:
     for node in list(graph.graph.nodes):
         if node.target is fused.ATTENTION:
             node.target = ops.ATTENTION
+        elif node.target is fused.EXPERTS:
+            node.target = ops.EXPERTS
         elif node.target is fused.LAYER:
             _lay_out_layer(node)
         elif node.target is fused.NORM and node.users:

@@ -7,7 +7,16 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from qfx.engines.triton.jobs import Attend, Depthwise, Job, Normalize, Norms, Product, Tensors
+from qfx.engines.triton.jobs import (
+    Attend,
+    Depthwise,
+    Job,
+    Normalize,
+    Norms,
+    Product,
+    Route,
+    Tensors,
+)
 from qfx.ir.numbers import fused
 from qfx.ir.private import Op
 from qfx.ir.types import Function, Runtime
@@ -45,11 +54,13 @@ _DENSE, _STRIDED = torch.Tag.needs_contiguous_strides, torch.Tag.needs_exact_str
 _OPTIONAL_WEIGHT = fused.LAYER_SCHEMA.replace("Tensor weight", "Tensor? weight")
 PRODUCT = _define("product", Product, fused.LAYER_SCHEMA, fused.empty_layer, _DENSE)
 DEPTHWISE = _define("depthwise", Depthwise, _OPTIONAL_WEIGHT, _empty_depthwise, _DENSE)
+EXPERTS = _define("experts", Route, fused.EXPERTS_SCHEMA, fused.empty_experts, _DENSE)
 ATTENTION = _define("attention", Attend, fused.ATTENTION_SCHEMA, fused.empty_attention, _STRIDED)
 NORM = _define("norm", Normalize, _NORMS, _empty_norms, _DENSE)
 JOBS: dict[object, type[Job]] = {
     PRODUCT: Product,
     DEPTHWISE: Depthwise,
+    EXPERTS: Route,
     ATTENTION: Attend,
     NORM: Normalize,
 }

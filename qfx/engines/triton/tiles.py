@@ -10,7 +10,7 @@ import torch
 from triton import cdiv, next_power_of_2
 
 from qfx.engines.triton.forms import Form, Tile
-from qfx.engines.triton.jobs import Attend, Depthwise, Job, Normalize, Product
+from qfx.engines.triton.jobs import Attend, Depthwise, Job, Normalize, Product, Route
 
 _TO_TUNE = [
     Tile(128, 256, 128, 8, 3),
@@ -45,6 +45,7 @@ def ladder(job: Job) -> list[Rung]:
     if isinstance(job, Attend):
         return _for_attention(form)
     rungs = _for_compressed_weights(form) if form.operand.itemsize > 1 else _for_8_bits(form)
+    rungs = _for_experts(form) if isinstance(job, Route) else rungs
     return [rung._replace(tile=_fitted(rung.tile, form)) for rung in rungs]
 
 
@@ -109,6 +110,17 @@ def _for_compressed_weights(form: Form) -> list[Rung]:
     rungs = [Rung(large, 0.7, large.rows // 2 + 1), Rung(Tile(64, 64, 128, 4, 3), 0.5, 33)]
     rungs.append(Rung(Tile(16, 32, 256, 4, 4), 0, 3))
     return rungs if form.rank else [*rungs, Rung(Tile(1, 8, 1024, 4, 1))]
+
+
+def _for_experts(form: Form) -> list[Rung]:
+    """A tile works once for each expert among its rows, so it has about as many as one gets."""
+    depth = 128 // form.operand.itemsize
+    many, some = Tile(64, 64, depth, 4, 2), Tile(16, 32, 2 * depth, 4, 2)
+    return [
+        Rung(many, 0, 48 * form.groups),
+        Rung(some, 0, 4 * form.groups),
+        Rung(Tile(1, 8, 512, 4, 1)),
+    ]
 
 
 def _may_describe(form: Form) -> bool:

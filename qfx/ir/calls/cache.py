@@ -61,6 +61,12 @@ class Cache:
         """The first tensor's shape, which needs no copy."""
         return self.held.shape
 
+    def take(self, outputs: Sequence[Runtime]) -> None:
+        """The new state, which is the end of a program's outputs."""
+        self.held = (
+            outputs[-1] if isinstance(outputs[-1], Held) else Held([*outputs[-self.count :]])
+        )
+
     def reorder(self, rows: Tensor) -> None:
         """Select these rows of each tensor, as a beam search does."""
         self.held.reorder(rows)

@@ -25,12 +25,14 @@ class Interface(abc.ABC):
         name: The model's class, by which the library may recognise it.
         plain: The graph's inputs that a batch of data had.
         has_state: Whether it gives the graph a `Cache`, and takes the new one from it.
+        start_empty: The inputs beside the state that have no tokens in a first call.
         padding: How an engine may round sizes up, so that a few programs serve them all.
     """
 
     name: str
     plain: tuple[str, ...]
     has_state: ClassVar[bool] = False
+    start_empty: ClassVar[tuple[str, ...]] = ()
     padding: tuple[Padding, ...] = ()
 
     @abc.abstractmethod

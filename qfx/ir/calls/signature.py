@@ -13,7 +13,7 @@ from torch.fx.graph import CodeGen
 
 from qfx.errors import Error
 from qfx.ir.calls import conditions
-from qfx.ir.calls.cache import Cache, Held
+from qfx.ir.calls.cache import Cache
 from qfx.ir.calls.conditions import Condition
 from qfx.ir.calls.interface import Interface
 from qfx.ir.calls.tree import Tree
@@ -100,6 +100,24 @@ class Signature:
         inputs, cache.checked_by = self._checked(self.leaves(own)), self
         return [*inputs[: -len(self.state)], cache.held], cache
 
+    def with_state(self, others: list[torch.Tensor], cache: Cache, first: bool) -> list[Runtime]:
+        """Such inputs for a loop. After its `first` call, only a bound on a size can fail."""
+        if first:
+            for expected, tensor in zip(self.inputs, others, strict=False):
+                expected.check(tensor)
+        if first or self._has_bounds:
+            self._stateless._checked([*others, cache.held])
+        return [*others, cache.held]
+
+    @functools.cached_property
+    def _has_bounds(self) -> bool:
+        kinds = (
+            [part[0] for part in c[1:] if isinstance(part, tuple | list)]
+            for c in self.conditions
+            if c[0] == "Equality"
+        )
+        return sum(x == ["size", "size"] for x in kinds) < len(self.conditions)
+
     @functools.cached_property
     def cache_name(self) -> str:
         """The last argument's name if it is a list of the state and nothing else, or else ""."""
@@ -169,8 +187,7 @@ class Signature:
     ) -> Anything:
         """The model's result. The new state goes into the arguments that `flatten` was given."""
         if cache:
-            last = outputs[-1]
-            cache.held = last if isinstance(last, Held) else Held([*outputs[-len(self.state) :]])
+            cache.take(outputs)
         elif self.supplies_state:
             cache = Cache(outputs[output] for _, output in self.state)
         elif self.state:
@@ -188,6 +205,12 @@ class Signature:
         if not (self.interface and (args or kwargs)):
             return result
         return self.interface.result(result, cache, self.bind(args, kwargs or {}))
+
+    @property
+    def start_empty(self) -> list[int]:
+        """The inputs that may have no tokens, as a cache starts."""
+        names = self.interface.start_empty if self.interface else ()
+        return [i for i, x in enumerate(self.inputs) if x.name in names or i in dict(self.state)]
 
     @property
     def supplies_state(self) -> bool:

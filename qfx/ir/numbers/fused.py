@@ -18,6 +18,7 @@ from torch.fx import Node
 
 from qfx.ir.edit import literal
 from qfx.ir.numbers.formats import UINT4, format_of
+from qfx.ir.ops.experts import routed
 from qfx.ir.types import Runtime
 
 SCALE, BIAS, FACTOR, SHIFT, WEIGHT_ZERO = range(5)
@@ -142,6 +143,13 @@ class Layer(Epilogue):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class Experts(Layer):
+    """Linear layers with compressed weights, of which there are `count`, one under another."""
+
+    count: int = 1
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Attention(Epilogue):
     """Scaled dot-product attention, whose result is (batch, query, heads × head size)."""
 
@@ -173,12 +181,7 @@ def layer(
     result's values in order, in any shape.
     """
     own, groups = Layer.parse(options), len(weight)
-    if blocks is not None:
-        weight = format_of(UINT4).unpack(weight, (*weight.shape[:2], 2 * weight.shape[2]))
-        scale, zero_point = blocks.float().repeat_interleave(own.block, -1)
-        weight = (weight - zero_point) * scale
-    weight = weight.flatten(0, 1).float() - channels[WEIGHT_ZERO, :, None]
-    x = x.float() - own.zero_point
+    x, weight = x.float() - own.zero_point, _steps(weight, channels, blocks, own.block)
     if own.kernel:
         weight = weight.unflatten(1, (*own.kernel, -1)).movedim(-1, 1)
         conv = getattr(F, f"conv{len(own.kernel)}d")
@@ -186,6 +189,35 @@ def layer(
         return own.finish(sums.movedim(1, -1), channels, residual)
     pair = x.unflatten(-1, (groups, -1)), weight.unflatten(0, (groups, -1))
     return own.finish(torch.einsum("...gk,gnk->...gn", *pair).flatten(-2), channels, residual)
+
+
+def _steps(weight: Tensor, channels: Tensor, blocks: Tensor | None, block: int) -> Tensor:
+    """A weight's matrix, in units of each channel's scale."""
+    if blocks is not None:
+        weight = format_of(UINT4).unpack(weight, (*weight.shape[:2], 2 * weight.shape[2]))
+        scale, zero_point = blocks.float().repeat_interleave(block, -1)
+        weight = (weight - zero_point) * scale
+    return weight.flatten(0, 1).float() - channels[WEIGHT_ZERO, :, None]
+
+
+def experts(
+    x: Tensor,
+    weight: Tensor,
+    channels: Tensor,
+    blocks: Tensor | None,
+    chosen: Tensor,
+    order: Tensor,
+    options: str,
+) -> Tensor:
+    """`order` sorts the flattened choices, which only makes a kernel quicker."""
+    own = Experts.parse(options)
+    reals = _steps(weight, channels, blocks, own.block) * channels[SCALE, :, None]
+    return routed(x.float(), reals.__getitem__, chosen, len(reals) // own.count).to(own.dtype)
+
+
+def empty_experts(x: Tensor, weight: Tensor, *rest: Runtime) -> Tensor:
+    own = Experts.parse(rest[-1])
+    return x.new_empty([*rest[2].shape, weight.shape[1] // own.count], dtype=own.dtype)
 
 
 def attention(
@@ -221,6 +253,7 @@ LAYER_SCHEMA = (
     "(Tensor input, Tensor weight, Tensor channels, Tensor? blocks, Tensor? residual, str options)"
     " -> Tensor"
 )
+EXPERTS_SCHEMA = LAYER_SCHEMA.replace("Tensor? residual", "Tensor chosen, Tensor order")
 ATTENTION_SCHEMA = (
     "(Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor channels, str options) -> Tensor"
 )
@@ -229,6 +262,7 @@ ATTENTION_SCHEMA = (
 _LIBRARY = torch.library.Library("qfx_fused", "DEF")
 for _kernel, _schema, _empty in (
     (layer, LAYER_SCHEMA, empty_layer),
+    (experts, EXPERTS_SCHEMA, empty_experts),
     (attention, ATTENTION_SCHEMA, empty_attention),
     (norm, "(Tensor input, Tensor channels, str options) -> Tensor", empty_norm),
 ):
@@ -237,8 +271,13 @@ for _kernel, _schema, _empty in (
     torch.library.register_fake(f"qfx_fused::{_kernel.__name__}", _empty, lib=_LIBRARY)
 
 LAYER, ATTENTION = torch.ops.qfx_fused.layer.default, torch.ops.qfx_fused.attention.default
-NORM = torch.ops.qfx_fused.norm.default
-_OPTIONS: dict[object, type[Epilogue]] = {LAYER: Layer, ATTENTION: Attention, NORM: Norm}
+NORM, EXPERTS = torch.ops.qfx_fused.norm.default, torch.ops.qfx_fused.experts.default
+_OPTIONS: dict[object, type[Epilogue]] = {
+    LAYER: Layer,
+    ATTENTION: Attention,
+    NORM: Norm,
+    EXPERTS: Experts,
+}
 
 
 def is_fused(node: object) -> bool:

@@ -32,6 +32,7 @@ class FuseLayers(Pass):
     for each channel, a residual, an activation, and a Q. It sees through permutes and reshapes.
 
     A transposed conv becomes a plain one, and a shuffle of its result. uint8 becomes int8.
+    Experts become an op too, which takes nothing in.
     A layer stays if it has 16 bits, or scales that are found at run time or lie on another axis.
     """
 
@@ -42,7 +43,7 @@ class FuseLayers(Pass):
         found = (x for x in graph.graph.nodes if is_quantized_layer(x) or is_compressed_layer(x))
         made = [_fuse(layer) for layer in list(found) if not why_unfused(layer)]
         prune(graph)
-        for node in filter(lambda node: node.users, made):
+        for node in filter(lambda node: node.users and node.target is fused.LAYER, made):
             absorb(node)
         return changed or bool(made)
 
@@ -90,6 +91,10 @@ def _fuse(layer: Node) -> Node:
         bias = None if bias is None else bias.float().expand(len(weight.scale))
         if role_of(layer) in ("linear", "matmul"):
             node = result = _add_layer(layer, x, weight, bias, options)
+        elif role_of(layer) == "experts":
+            node = result = _experts(
+                layer, weight, fused.Experts(dtype=options.dtype, count=given["count"])
+            )
         else:
             node, result = _conv(layer, x, weight, bias, options)
     if bias is None and (computed := given.get("bias")) is not None:
@@ -105,6 +110,21 @@ def _fuse(layer: Node) -> Node:
 def _add_layer(
     before: Node, x: Node, weight: weights.Weight, bias: Tensor | None, options: Layer
 ) -> Node:
+    operands, options = _stored(before, weight, bias, options)
+    return call(before, fused.LAYER, x, *operands, None, str(options))
+
+
+def _experts(layer: Node, weight: weights.Weight, options: Layer) -> Node:
+    chosen, (operands, options) = operand(layer, 2), _stored(layer, weight, None, options)
+    others = (operand(x, 5) for x in chosen.users if x.target is fused.EXPERTS)
+    if not (order := next(others, None)):
+        order = call(layer, aten.argsort.default, call(layer, aten.flatten.using_ints, chosen))
+    return call(layer, fused.EXPERTS, operand(layer), *operands, chosen, order, str(options))
+
+
+def _stored(
+    before: Node, weight: weights.Weight, bias: Tensor | None, options: Layer
+) -> tuple[tuple[Node | None, ...], Layer]:
     channels = plain_channels(weight.scale, len(weight.scale))
     channels[fused.BIAS] = 0 if bias is None else bias
     channels[fused.WEIGHT_ZERO] = weight.zero_point
@@ -115,7 +135,7 @@ def _add_layer(
         constant(before, "channels", channels),
         None if weight.blocks is None else constant(before, "blocks", weight.blocks),
     )
-    return call(before, fused.LAYER, x, *operands, None, str(options))
+    return operands, options
 
 
 def _conv(

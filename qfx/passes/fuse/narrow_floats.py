@@ -116,7 +116,7 @@ def _is_wide(node: Node) -> bool:
 def _operands(node: Node) -> list[str]:
     if node.target is fused.LAYER:
         return ["input", "residual"]
-    if node.target is fused.NORM:
+    if node.target in (fused.NORM, fused.EXPERTS):
         return ["input"]
     if node.target is fused.ATTENTION:
         return ["query", "key", "value"]

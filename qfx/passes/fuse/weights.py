@@ -47,7 +47,7 @@ def obstacle(layer: Node, grid: Grid) -> str | None:
         return None if grid.axis in (None, axis) else "its weight's scales are not by output"
     whole = grid.axis == 1 - axis and shape[1 - axis] % grid.block == 0
     fits = grid.format.packed and whole and grid.block % _LEAST_BLOCK == 0
-    if fits and role_of(layer) in ("linear", "matmul"):
+    if fits and role_of(layer) in ("linear", "matmul", "experts"):
         return None
     return f"only a matrix of 4 bits can have blocks, of a multiple of {_LEAST_BLOCK} inputs"
 
@@ -57,7 +57,7 @@ def weight_of(layer: Node, grid: Grid) -> Weight:
     values, shape = known_value(operand(dequantize)), value_of(dequantize).shape
     assert values is not None
     if dequantize.kwargs.get("shape") is not None:
-        if grid.block and role == "linear":  # As it is stored, which saves a copy.
+        if grid.block and role != "matmul":  # As it is stored, which saves a copy.
             return _in_blocks(values, grid, grid.scale, grid.zero_point)
         values = grid.format.unpack(values, shape)
     if grid.block:

@@ -19,6 +19,7 @@ from qfx.ir.numbers.spec import Spec
 from qfx.ir.roles import WEIGHTED, check_role, is_product, role_of
 from qfx.ir.state import State
 from qfx.passes.base import Pass
+from qfx.passes.quantize.experts import annotate_experts, routers
 from qfx.passes.quantize.overrides import Overrides, choices, reason_for, resolved
 from qfx.passes.quantize.weight_specs import annotate_tables, note_blocks, second_operand
 from qfx.passes.rewrite.fused_attention import attention_products
@@ -85,6 +86,8 @@ class Annotate(Pass):
             if node in fused:
                 output = own.activation if target.quantize_outputs else None
                 annotate_for_target(node, output=output)
+            elif role_of(node) == "experts":
+                annotate_experts(node, own)
             elif node in chosen:
                 _annotate(node, own, chosen, ends=not fused.intersection(node.users))
             elif not own.activation and is_product(node) and role_of(node) in target.anchors:
@@ -115,7 +118,7 @@ def _eligible(
 ) -> dict[Node, Target]:
     """The ops that may be quantized, each with its target. The others get their reasons."""
     eligible, masked = {}, masked_scores(graph.graph) if target.rules.spares_masks else set()
-    attention = _fused_in_float(graph, target)
+    attention, routing = _fused_in_float(graph, target), routers(graph.graph)
     for node, own in chosen_for.items():
         if role_of(node) is None or annotation_of(node):
             continue
@@ -125,6 +128,8 @@ def _eligible(
             reason = own
         elif node in attention:
             reason = Reason(Cause.TARGET, "the engine fuses attention in float")
+        elif node in routing:
+            reason = Reason(Cause.TARGET, "it chooses among experts")
         elif node in masked:
             reason = Reason(Cause.UNSUPPORTED, "it works with an attention mask")
         elif why := _obstacle(node, own):

@@ -20,6 +20,7 @@ from qfx.passes import distributed
 from qfx.passes.lockstep import in_lockstep
 from qfx.passes.recover.correct_bias import Means
 from qfx.passes.recover.layers import Layer, layers
+from qfx.passes.recover.round_experts import expert_layers, round_each
 from qfx.passes.running import DataPass
 
 _BLOCK, _STRIP = 32, 256
@@ -43,6 +44,7 @@ class RoundWeights(DataPass):
 
     It goes through the model once, and holds one layer's correlations at a time. A weight is
     rounded plainly if it is shared or computed, or has over 16,384 inputs, or 16 for each row seen.
+    Each expert is a layer, on the tokens that chose it.
 
     Attributes:
         batches, inputs, distributed: The calibration data, as for `qfx.quantize`.
@@ -80,10 +82,20 @@ class RoundWeights(DataPass):
                 means.correct(weight, sharded)
             return weight.to(layer.weight.dtype)
 
+        def one_expert(layer: Layer, inputs: Sequence[Tensor]) -> Compressed | None:
+            feedback = _Feedback.of(layer, inputs, sharded)
+            return feedback.rounded(layer) if feedback else None
+
+        def experts(layer: Layer, calls: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
+            round_each(layer, calls, one_expert)
+            return layer.quantized_weight().to(layer.weight.dtype)
+
         wanted = [layer for layer in found if layer.input_grid or _is_compensated(layer)]
         stops = {layer.node: functools.partial(stop, layer) for layer in wanted}
+        for layer in filter(_is_compensated, expert_layers(graph) if self.depth is None else ()):
+            stops[layer.node] = functools.partial(experts, layer)
         in_lockstep(graph, self._data(graph).first(self.samples, graph), stops)
-        return bool(wanted)
+        return bool(stops)
 
 
 def _early(graph: GraphModule, found: Sequence[Layer], depth: int) -> list[Layer]:
@@ -124,7 +136,9 @@ def _rows(layer: Layer, x: Tensor, count: int, random: torch.Generator) -> Tenso
     if (total := math.prod(places)) > count:
         chosen = torch.randperm(total, generator=random)[:count]
         x = x[torch.unravel_index(chosen.sort().values, places)]
-    rows = x.float().reshape(min(total, count), -1, layer.groups, layer.weight.shape[1])
+    rows = x.float().reshape(
+        min(total, count), layer.weight.shape[2:].numel(), layer.groups, layer.weight.shape[1]
+    )
     return rows.permute(2, 0, 1, 3).flatten(2)
 
 

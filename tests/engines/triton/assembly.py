@@ -23,7 +23,7 @@ from qfx.engines.triton.gpu import Gpu
 from qfx.engines.triton.library import jobs_of
 from qfx.engines.triton.programs import fused_graph
 from tests.engines.triton.layers import LAYERS
-from tests.models import Function
+from tests.models import Experts, Function
 
 GPUS = {
     "sm_80": Gpu("sm_80", 108, 163 << 10),
@@ -33,11 +33,12 @@ GPUS = {
 }
 ENCODER = nn.TransformerEncoderLayer(768, 12, 1024, activation="gelu", batch_first=True), (8, 768)
 MODELS = LAYERS | {"encoder": ENCODER, "matmul": (Function(lambda x: x @ x.mT), (2, 40, 64))}
+MODELS |= {"experts": (Experts(512, 256), (512,))}
 USUAL = {
     "gpu": "stem deep residual depthwise depthwise_7 encoder normed gated causal matmul",
     "gpu-fp8": "deep depthwise encoder",
-    "gpu-w8": "encoder",
-    "gpu-w4": "gated",
+    "gpu-w8": "encoder experts",
+    "gpu-w4": "gated experts",
     "qnnpack": "deep",
 }
 

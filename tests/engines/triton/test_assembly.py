@@ -38,9 +38,15 @@ def test_every_tile_uses_the_matrix_unit_and_fits_without_spilling(architecture)
     run = subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr[-2000:]
     kernels, wanted = list(map(json.loads, run.stdout.splitlines())), MATRIX[architecture]
-    assert {x["kernel"] for x in kernels} == {"product", "depthwise", "attention", "norm"}
+    assert {x["kernel"] for x in kernels} == {
+        "product",
+        "depthwise",
+        "attention",
+        "norm",
+        "experts",
+    }
     assert [x["what"] for x in kernels if x["spilled"] or not x["fits"]] == []
-    products = [x for x in kernels if x["kernel"] in ("product", "attention") and x["rows"] > 1]
+    products = [x for x in kernels if x["kernel"] not in ("depthwise", "norm") and x["rows"] > 1]
     assert {x["operands"] for x in products} == set(wanted)
     for x in products:
         small = architecture == "sm_90" and x["rows"] < 64  # Hopper's own instruction takes 64.

@@ -13,7 +13,7 @@ from qfx.engines.triton import ops, tiles
 from qfx.engines.triton.gpu import Gpu
 from tests.engines.triton.engines import KERNELS_ALONE, assert_as_exact, kernels_of
 from tests.engines.triton.layers import LAYERS
-from tests.models import Function, sqnr
+from tests.models import Experts, Function, sqnr
 
 ASYMMETRIC = dataclasses.replace(
     qfx.get_target("gpu"), activation=qfx.Spec(dtype=torch.uint8), weight=qfx.Spec(axis=0)
@@ -108,3 +108,14 @@ def test_attention_to_nothing_gives_zeros_and_the_lowest_float_hides_all_alike()
     kinds[0], kinds[1], kinds[2, ..., 1:] = 1, 2, 1
     assert ops.ATTENTION in [node.target for node in kernels_of(graph)]
     assert sqnr(graph(x, kinds), qfx.lower(graph, engine=KERNELS_ALONE)(x, kinds)) > 50
+
+
+@pytest.mark.parametrize("target", ["gpu-w8", "gpu-w4", "gpu-fp8", "cpu-w8"])
+@torch.no_grad()
+def test_experts_are_one_kernel_that_is_right_for_few_rows_and_many(target):
+    model = Experts(64, 48 if "w4" in target else 40).to(DEVICE)
+    graph = qfx.quantize(model, torch.randn(8, 64), target=target, effort=0)
+    assert [node.target for node in kernels_of(graph)] == [ops.EXPERTS] * 2
+    fast = qfx.lower(graph, engine=KERNELS_ALONE)
+    for count in (1, 11, 130):
+        assert sqnr(graph(x := torch.randn(count, 64, device=DEVICE)), fast(x)) > 60

@@ -17,9 +17,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from qfx.engines import forking, precisions, wrappers
 from qfx.engines.base import Kernels, Traits
 from qfx.engines.cache import cached, fingerprint
-from qfx.engines.onnx.cpu import CpuEngine, Weights
+from qfx.engines.onnx.cpu import CpuEngine, Weights, why_not_plain
 from qfx.engines.onnx.cpu_builder import Product, can_saturate
-from qfx.engines.onnx.openvino import state
+from qfx.engines.onnx.openvino import experts, state
 from qfx.engines.onnx.openvino.builder import OpenVinoBuilder
 from qfx.engines.onnx.openvino.callers import ByCallers
 from qfx.engines.wrappers.bound import Bound
@@ -27,6 +27,7 @@ from qfx.errors import EngineFailure, Error, require, warn
 from qfx.formats.atomic import PathLike
 from qfx.ir.analysis.origin import describe
 from qfx.ir.edit import arguments, operand, readers
+from qfx.ir.module import Module
 from qfx.ir.numbers.grid import Grid
 from qfx.ir.numbers.layers import (
     compressed_layers,
@@ -39,7 +40,7 @@ from qfx.ir.types import Handle
 from qfx.targets import host_saturates
 
 _PRECISIONS = {"float32": "f32", "bfloat16": "bf16"}
-_PRODUCTS = ("Convolution", "Deconvolution", "FullyConnected", "MatMul", "Subgraph")
+_PRODUCTS = ("Convolution", "Deconvolution", "FullyConnected", "MatMul", "Subgraph", "GatherMatmul")
 _LAYERS = ("Convolution", "GroupConvolution", "ConvolutionBackpropData", "MatMul")
 _KEPT_SHAPES = 64
 _contiguous_copies = weakref.WeakValueDictionary[object, torch.Tensor]()
@@ -193,7 +194,7 @@ class OpenVINO(CpuEngine["Program"]):
         entry = self.cache_entry(part)
         return cached(*entry, make_and_serialize, restore) if entry else make()
 
-    def stateful(self, part: GraphModule, count: int) -> wrappers.Program:
+    def stateful(self, part: Module, count: int) -> wrappers.Program:
         compile = functools.partial(self._compile_stateful, part, count)
         program = state.Stateful(part, count, self.builder(), compile)
         return state.checked(program, part, self.name) if self.verify else program
@@ -236,6 +237,10 @@ class OpenVINO(CpuEngine["Program"]):
             if not from_zero or arguments(layer)["groups"] > 1:
                 return "its int8 transposed convolution takes no groups and no negative inputs"
         return None
+
+    def lacks_kernel(self, layer: Node, grid: Grid) -> str | None:
+        grouped = role_of(layer) == "experts" and experts.is_available()
+        return why_not_plain(grid) if grouped else super().lacks_kernel(layer, grid)
 
     def _why_scores_in_float(self, attention: Node) -> str | None:
         if self.int8_attention is False:
@@ -295,6 +300,8 @@ def _contiguous(x: torch.Tensor) -> torch.Tensor:
 def _read(core: Handle, model: onnx.ModelProto, weights: Weights) -> Handle:
     """Parse the weights as inputs, then put constants over PyTorch's memory in their places."""
     model.graph.input.extend(x for x in model.graph.value_info if x.name in weights)
+    for extension in experts.extensions(model):
+        core.add_extension(extension)
     network = core.read_model(model.SerializeToString())
     names = [x.name for x in model.graph.input]
     parameters = dict(zip(names, network.get_parameters(), strict=True))

@@ -8,11 +8,12 @@ import torch
 from qfx.converters.builder import Value, Window
 from qfx.converters.network import broadcast_shape
 from qfx.engines.onnx.cpu_builder import can_saturate
-from qfx.engines.onnx.openvino.facts import Fact, Following
+from qfx.engines.onnx.openvino.experts import Grouping
+from qfx.engines.onnx.openvino.facts import Fact
 from qfx.ir.numbers.grid import Grid
 
 
-class Forms(Following):
+class Forms(Grouping):
     sorts_stably = False
 
     def __init__(

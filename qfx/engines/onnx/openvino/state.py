@@ -27,6 +27,7 @@ from qfx.engines.wrappers.checked import Attempt, Checked
 from qfx.errors import EngineFailure, Error
 from qfx.ir.calls.cache import Held
 from qfx.ir.edit import results_of, value_of
+from qfx.ir.module import Module
 from qfx.ir.types import Handle, Runtime
 
 _ATTENTION = "FusedAttention"
@@ -202,7 +203,7 @@ class Stateful:
     """The program of a graph with dynamic shapes, whose last input and output are `Held`."""
 
     def __init__(
-        self, part: GraphModule, count: int, builder: Builder, compile: Callable[[], Handle]
+        self, part: Module, count: int, builder: Builder, compile: Callable[[], Handle]
     ) -> None:
         inputs = list(map(value_of, part.graph.find_nodes(op="placeholder")))
         results = list(map(value_of, results_of(part)))
@@ -210,6 +211,9 @@ class Stateful:
         self._boundary = [Network(builder).boundary_type(x.dtype) for x in inputs]
         self._types = [x.dtype for x in results]
         self._old, self._new = (list(map(shape_of, xs[-count:])) for xs in (inputs, results))
+        # A library's interface sees to it that the state has the sizes of the other inputs.
+        others = input_shapes(part)[:-count] if part.signature.supplies_state else []
+        self._follows = _follow_the_first(self._old, self._new, others)
         self._next = formula(input_shapes(part), self._new[0])
         self.idle = collections.deque[Request](maxlen=_IDLE_REQUESTS)
         self.compiled: Handle = None
@@ -227,7 +231,7 @@ class Stateful:
 
     def _holding(self, tensors: Sequence[Tensor]) -> Request:
         if self.compiled is None:
-            if not _follow_the_first(self._old, self._new):
+            if not self._follows:
                 raise EngineFailure("its tensors do not all have rows, and grow as the first does")
             with forking.compiling:
                 self.compiled = self.compiled or self._compile()
@@ -284,9 +288,14 @@ class _InEngine(Held):
             self.program.idle.append(self.request)
 
 
-def _follow_the_first(old: Sequence[Sequence[Size]], new: Sequence[Sequence[Size]]) -> bool:
-    """Whether all the state has rows, and its first tensor tells each size that varies."""
-    first = dict(zip(old[0], new[0], strict=False))
+def _follow_the_first(
+    old: Sequence[Sequence[Size]], new: Sequence[Sequence[Size]], others: Sequence[Sequence[Size]]
+) -> bool:
+    """Whether all the state has rows, and its first tensor or `others` tell all its sizes."""
+    told = {size for shape in (old[0], *others) for size in shape}
+    first = {
+        x: y for a, b in zip(old, new, strict=True) for x, y in zip(a, b, strict=False) if x in told
+    }
     return all(
         len(a) == len(b) > 0
         and a[0] == b[0] == old[0][0]

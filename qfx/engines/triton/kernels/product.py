@@ -69,7 +69,7 @@ def _spread(x: tl.tensor, TIMES: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _weights(
+def load_weights(
     w: tl.tensor,
     blocks: tl.tensor,
     column: tl.tensor,
@@ -163,7 +163,7 @@ def _tile(
             a, b = views[0].load([top, start]), views[1].load([left, start])
         else:
             a = _inputs(rows, present, corner, start, sizes, C, G * C, zero_point, F, T).to(dtype)
-            b = _weights(w, blocks, column, exists, start, F.taps * C, dtype, F, T)
+            b = load_weights(w, blocks, column, exists, start, F.taps * C, dtype, F, T)
         if T.rows == 1:
             sums += a.to(wide) * b.to(wide)
         else:

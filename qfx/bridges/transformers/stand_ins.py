@@ -1,0 +1,149 @@
+"""Equal code for the parts of a model that export cannot follow. It runs only while tracing."""
+
+import contextlib
+import copy
+import functools
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from qfx.bridges.transformers.layouts import Path, at, parts_of, put, state_in
+from qfx.capturing import loops
+from qfx.capturing.model import lock
+from qfx.ir import private
+from qfx.ir.ops.experts import EXPERTS
+from qfx.ir.types import Anything, Function
+
+_OF_EXPERTS = ("has_gate", "has_bias", "is_transposed", "down_proj")
+
+
+@contextlib.contextmanager
+def standing_in(forwards: Mapping[nn.Module, Function]) -> Iterator[None]:
+    """Each function takes the module's own `forward`, and then its arguments."""
+
+    def either(ours: Function, own: Function, *args: object, **kwargs: object) -> object:
+        return ours(own, *args, **kwargs) if torch.compiler.is_exporting() else own(*args, **kwargs)
+
+    with lock, contextlib.ExitStack() as undo:
+        for module, ours in forwards.items():
+            own, names = module.forward, vars(module)
+            had = functools.partial(names.update, forward=own)
+            undo.callback(had if "forward" in names else functools.partial(names.pop, "forward"))
+            names["forward"] = functools.wraps(own)(functools.partial(either, ours, own))
+        yield
+
+
+def usual(model: nn.Module) -> dict[nn.Module, Function]:
+    found: dict[nn.Module, Function] = {}
+    for module in model.modules():
+        if all(hasattr(module, name) for name in _OF_EXPERTS):
+            found[module] = functools.partial(_experts, module)
+        elif any(kind in str(getattr(module, "rope_type", "")) for kind in ("dynamic", "longrope")):
+            found[module] = functools.partial(_rotary, module)
+    return found
+
+
+def _experts(module: Anything, own: Function, *args: Tensor, **kwargs: Tensor) -> Tensor:
+    x, chosen, shares = inspect.signature(own).bind(*args, **kwargs).args[:3]
+
+    def layer(name: str, x: Tensor) -> Tensor:
+        stack = getattr(module, name)
+        matrices = (stack.transpose(1, 2) if module.is_transposed else stack).flatten(0, 1)
+        y = EXPERTS(x, matrices, chosen, len(stack))
+        return y + getattr(module, f"{name}_bias")[chosen] if module.has_bias else y
+
+    inner = layer("gate_up_proj" if module.has_gate else "up_proj", x[:, None])
+    y = layer("down_proj", module._apply_gate(inner) if module.has_gate else module.act_fn(inner))
+    if getattr(module, "has_post_expert_norm", False):
+        y = module._apply_post_expert_norm(y.flatten(0, 1), chosen.flatten()).view_as(y)
+    return (y * shares[..., None]).sum(1).to(x.dtype)
+
+
+def _rotary(module: Anything, own: Function, *args: object, **kwargs: object) -> object:
+    """The library keeps frequencies for the longest text so far. These are a new model's."""
+    given = inspect.signature(own).bind(*args, **kwargs).arguments
+    positions, layer = given["position_ids"], given.get("layer_type")
+    kind = module.rope_type if layer is None else module.rope_type[layer]
+    prefix, twin = f"{layer}_" if layer else "", copy.copy(module)
+    vars(twin)["_buffers"] = buffers = dict(private.members_of(module)[1])
+    buffers[f"{prefix}inv_freq"] = getattr(module, f"{prefix}original_inv_freq").clone()
+    if "dynamic" in kind:
+        options = {"seq_len": positions.max() + 1, **({"layer_type": layer} if layer else {})}
+        made = ROPE_INIT_FUNCTIONS[kind](module.config, positions.device, **options)
+        buffers[f"{prefix}inv_freq"] = made[0]
+        twin.rope_type = "default" if layer is None else {layer: "default"}
+    return type(module).forward(twin, *args, **kwargs)
+
+
+def recurrent(
+    model: nn.Module, cache: object, fixed: Sequence[Path], step: Function
+) -> dict[nn.Module, Function]:
+    """The modules that change these tensors of the cache during `step`, each as a loop.
+
+    A short convolution has state too, but needs no loop.
+    """
+    before, writers = dict[nn.Module, dict[Path, Tensor]](), dict[Path, nn.Module]()
+
+    def note(module: nn.Module, *_: object) -> None:
+        before[module] = {path: x.clone() for path, x in state_in(cache).items() if path in fixed}
+
+    def compare(module: nn.Module, *_: object) -> None:
+        for path, old in before.pop(module).items():
+            if not torch.equal(old, at(cache, path)):
+                writers.setdefault(path, module)
+
+    with contextlib.ExitStack() as hooks:
+        for module in (x for x in model.modules() if fixed and _takes_state(x)):
+            hooks.enter_context(module.register_forward_pre_hook(note))
+            hooks.enter_context(module.register_forward_hook(compare))
+        if fixed:
+            step()
+    looping = {module for path, module in writers.items() if "conv" not in str(path)}
+    return {
+        module: functools.partial(
+            _token_by_token,
+            type(cache),
+            [p for p, x in writers.items() if x in {*module.modules()}],
+        )
+        for module in looping
+    }
+
+
+def _takes_state(module: nn.Module) -> bool:
+    names = inspect.signature(module.forward).parameters
+    return any("cache" in name or "past" in name or name == "state" for name in names)
+
+
+def _token_by_token(
+    kind: type, paths: Sequence[Path], own: Function, *args: object, **kwargs: object
+) -> object:
+    given = [*args, *kwargs.values()]
+    cache = next(x for x in given if type(x) is kind and parts_of(x))
+    rows, tokens = next(x for x in given if isinstance(x, Tensor) and x.ndim == 3).shape[:2]
+
+    def as_rows(x: Anything) -> object:
+        if type(x) is tuple:
+            return tuple(map(as_rows, x))
+        if not (isinstance(x, Tensor) and x.ndim in (2, 3)):
+            return x
+        new = (
+            x if str(x.shape[1]) == str(tokens) else x[:, -tokens:]
+        )  # A mask has the old ones too.
+        return new.expand(rows, tokens, *x.shape[2:]).flatten(0, 1)[:, None]
+
+    def as_tokens(x: Anything) -> object:
+        if type(x) is tuple:
+            return tuple(map(as_tokens, x))
+        is_own = isinstance(x, Tensor) and x.ndim == 3
+        return x.reshape(rows, tokens, x.shape[2]) if is_own else x
+
+    state = {path: at(cache, path) for path in paths}
+    for path, x in state.items():
+        put(cache, path, loops.BEFORE(x, tokens))
+    result = own(*map(as_rows, args), **{name: as_rows(x) for name, x in kwargs.items()})
+    for path, x in state.items():
+        put(cache, path, loops.AFTER(x, at(cache, path)))
+    return as_tokens(result)

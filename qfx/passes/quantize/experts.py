@@ -1,0 +1,39 @@
+"""Experts and the layers that choose them."""
+
+import dataclasses
+
+from torch.fx import Graph, Node
+
+from qfx.ir.edit import constant_of, is_float, operand, reachable
+from qfx.ir.numbers.annotations import annotate_for_target, set_reason
+from qfx.ir.numbers.reasons import Cause, Reason
+from qfx.ir.ops.experts import EXPERTS
+from qfx.ir.roles import is_lookup, is_product
+from qfx.passes.quantize.weight_specs import second_operand
+from qfx.targets import Target
+
+
+def routers(graph: Graph) -> set[Node]:
+    """The last layers before each choice. They are small, and their rounding changes experts."""
+    choices = (operand(x, 2) for x in graph.find_nodes(op="call_function", target=EXPERTS))
+    before = reachable(
+        choices, lambda x: () if is_product(x) or is_lookup(x) else x.all_input_nodes
+    )
+    return {node for node in before if is_product(node) and is_float(node)}
+
+
+def annotate_experts(node: Node, target: Target) -> None:
+    if (
+        target.flow != "usual"
+        or "linear" not in target.anchors
+        or constant_of(node.args[1]) is None
+    ):
+        set_reason(node, Reason(Cause.TARGET, f"the {target.name} target leaves experts in float"))
+        return
+    observer = "minmax" if target.weight.observer == "paired" else target.weight.observer
+    weight = dataclasses.replace(target.weight, axis=0, observer=observer)
+    annotate_for_target(
+        node, inputs={1: second_operand(node, dataclasses.replace(target, weight=weight))}
+    )
+    if target.activation:
+        set_reason(node, Reason(Cause.TARGET, "engines' kernels for experts take inputs in float"))
