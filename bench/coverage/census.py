@@ -8,6 +8,7 @@ Each is built tiny, and runs in a process of its own. It prints the table of doc
 import argparse
 import collections
 import concurrent.futures
+import functools
 import multiprocessing
 import random
 import tempfile
@@ -24,9 +25,9 @@ import qfx
 from bench.coverage import tiny
 from qfx.errors import summary
 
-SECONDS, TOKENS = 180, 12
-LEAST_QUANTIZED = 0.8  # Of the multiply-adds. The rest is attention, and layers that route.
-MOST_ERROR = 0.1  # Of the median token's logits. A few may go to other experts.
+SECONDS, TOKENS = 120, 12
+LEAST_QUANTIZED = 0.9  # Of the weights in matrices. The rest are such as choose the experts.
+MOST_ERROR = 0.02  # Of any token's logits. The weights lose nothing in 8 bits.
 
 
 class Outcome(NamedTuple):
@@ -43,7 +44,7 @@ def batch(rows: int, length: int, padded: int = 0) -> dict[str, torch.Tensor]:
     return {"input_ids": ids, "attention_mask": mask}
 
 
-def logits_along(model: Any, prompt: dict[str, torch.Tensor]) -> torch.Tensor:
+def logits_along(model: Any, prompt: dict[str, Any]) -> torch.Tensor:
     """Those of `generate`, which is made to follow one text, so that models can be compared."""
     text, seen = batch(len(prompt["input_ids"]), TOKENS)["input_ids"], []
 
@@ -56,10 +57,10 @@ def logits_along(model: Any, prompt: dict[str, torch.Tensor]) -> torch.Tensor:
 
 
 def error(expected: torch.Tensor, actual: torch.Tensor) -> float:
-    """The median over the tokens of the worst row, relative to the logits' spread."""
+    """That of the worst token, relative to the logits' spread."""
     a, b = (x.nan_to_num(1e9, 0, 0) for x in (expected, actual))
     ratios = (a - b).std(-1) / a.std(-1).clamp(min=1e-9)
-    return float(ratios.median(1).values.max())
+    return float(ratios.max())
 
 
 @torch.no_grad()
@@ -71,15 +72,19 @@ def through_qfx(model: Any) -> Outcome:
         fast = qfx.lower(qfx.load(path))
         other = batch(1, 21)
         errors = [error(model(**other).logits, fast(**other).logits)]
-        errors += [
-            error(logits_along(model, prompt), logits_along(fast, prompt))
-            for prompt in (batch(1, 4), batch(3, 13, 3))
-        ]
-        share = 1 - qfx.inspect(graph).shares.get("float", 0)
+        for prompt in (batch(1, 4), batch(3, 13, 3)):
+            # A few models disagree with themselves, and then either of their ways will do.
+            ways = (logits_along(model, prompt | {"use_cache": x}) for x in (True, False))
+            gaps = map(functools.partial(error, actual=logits_along(fast, prompt)), ways)
+            errors.append(first if (first := next(gaps)) < MOST_ERROR else next(gaps))
+        matrices = [x for x in graph.state_dict().values() if x.ndim > 1]
+        share = sum(x.numel() for x in matrices if x.itemsize == 1) / sum(
+            map(torch.numel, matrices)
+        )
     if not max(errors) < MOST_ERROR:
         return Outcome("wrong", f"its logits are off by {max(errors):.0%}")
     said = [str(x.message) for x in caught if x.category is qfx.Warning]
-    said += [f"Only {share:.0%} of its work is quantized."] * (share < LEAST_QUANTIZED)
+    said += [f"Only {share:.0%} of its weights are quantized."] * (share < LEAST_QUANTIZED)
     return Outcome("slow", said[0]) if said else Outcome("whole")
 
 
@@ -105,7 +110,9 @@ def _answer(name: str, pipe: Connection) -> None:
 
 def apart(name: str) -> Outcome:
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__spec__.name, "qfx.bridges.transformers", "openvino"])
+    context.set_forkserver_preload(
+        ["bench.coverage.tiny", "qfx.api", "qfx.bridges.transformers", "openvino"]
+    )
     ours, theirs = context.Pipe(duplex=False)
     (process := context.Process(target=_answer, args=(name, theirs))).start()
     theirs.close()

@@ -10,7 +10,7 @@ import transformers as hf
 from transformers.models.auto import modeling_auto
 
 WORDS, LIMIT, WINDOW = 128, 256, 8
-_MOST_WEIGHTS, _MOST_LAYERS = 20_000_000, 4
+_MOST_WEIGHTS, _MOST_LAYERS = 30_000_000, 4
 _LAYERS = r"(num_(hidden_|decoder_|encoder_)?layers|n_layers?|(de|en)coder_layers|num_blocks|depth)"
 _SIZES = {
     _LAYERS: 2,
@@ -31,6 +31,13 @@ _SIZES = {
     r"max_position_embeddings|n_positions|max_seq_len|context_length|n_ctx": LIMIT,
     r"num_kv_shared_layers|num_nextn_predict_layers": 0,
     r"image_size": 32,
+    r"n_shared_experts|attn_layer_offset|expert_layer_offset": 1,
+    r"attn_layer_period|expert_layer_period": 2,
+}
+_DERIVED = ("mamba_d_head", "time_step_rank", "mamba_dt_rank")
+_PATTERNS = {
+    "attention_types": [[["global", "local"], 1]],
+    "block_types": ("recurrent", "attention"),
 }
 # Sizes that must agree with others are tried in turn, until the model runs.
 _VARIANTS: tuple[dict[str, int], ...] = (
@@ -66,8 +73,9 @@ def _running(cls: Any, config: Any) -> Any:
     torch.manual_seed(0)
     model = cls(config).float().eval()
     for weight in (x for x in model.parameters() if x.ndim > 1):
-        inputs = min(weight.shape[-1], 64)
-        weight.data.normal_(0, inputs**-0.5)  # So that each token depends on the earlier ones.
+        # So large that each token depends on the earlier ones, and exact in 8 bits.
+        steps = torch.tensor([-1.0, -1.0, 0.0, 2.0])[torch.randint(4, weight.shape)]
+        weight.data = steps / (1.5 * min(weight.shape[-1], 64)) ** 0.5
     model.generation_config.update(eos_token_id=None, pad_token_id=0, forced_eos_token_id=None)
     ids = torch.randint(3, WORDS, (2, WINDOW + 2))
     mask = torch.ones_like(ids).triu()
@@ -86,7 +94,11 @@ def _small(config: Any, sizes: dict[str, int]) -> Any:
     changes = {name: [items[i % len(items)] for i in kept] for name, items in lists.items()}
     for name, value in given.items():
         size = next((n for key, n in reversed(sizes.items()) if re.fullmatch(key, name)), -1)
-        if isinstance(value, hf.PretrainedConfig):
+        if name in _DERIVED:
+            changes[name] = type(config).__dataclass_fields__[name].default
+        elif name in _PATTERNS:
+            changes[name] = _PATTERNS[name]
+        elif isinstance(value, hf.PretrainedConfig):
             changes[name] = _small(value, sizes)
         elif name.endswith(("_token_id", "_token_index")) and isinstance(value, int | list):
             changes[name] = value if isinstance(value, int) and value < 3 else 2
@@ -94,7 +106,7 @@ def _small(config: Any, sizes: dict[str, int]) -> Any:
             changes[name] = len(kept) if re.fullmatch(_LAYERS, name) else min(size, value)
         elif name == "is_decoder":
             changes[name] = True
-        elif value is None and re.search("expert|moe_|key_value_heads", name) and size > 0:
+        elif value is None and re.search("expert|moe_|key_value_heads|head_dim", name) and size > 0:
             changes[name] = size
     with contextlib.suppress(AttributeError):  # It works the sizes of its own layers out again.
         changes |= {"per_layer_config": None} if config.is_heterogeneous else {}

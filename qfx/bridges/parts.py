@@ -42,9 +42,8 @@ def quantize(
     model: Anything, batches: Batches, dynamic_shapes: DynamicShapes | None, each: Quantize
 ) -> Module | Partial:
     if not is_multimodal(model, batches):
-        return quantize_parts(
-            model, batches, dynamic_shapes, each, Joints(lambda _, x: capture_of(x))
-        )
+        joints = Joints(lambda _, module: capture_of(module), _cache_readers(model, batches))
+        return quantize_parts(model, batches, dynamic_shapes, each, joints)
     from qfx.bridges.transformers import multimodal
 
     paths = {module: path for path, module in private.uncompiled(model).named_modules()}
@@ -58,6 +57,17 @@ def quantize(
     whole = quantize_parts(model, batches, dynamic_shapes, each, joints)
     assert isinstance(whole, Partial)
     return _without_floats(whole, batches, table)
+
+
+def _cache_readers(model: Anything, batches: Batches) -> dict[str, str]:
+    """`generate` will give these a cache, which the data's calls lack."""
+    generates = "transformers" in sys.modules and getattr(model, "can_generate", bool)()
+    if not generates or next(iter(batches)).kwargs.get("use_cache") is False:
+        return {}
+    from qfx.bridges.transformers.stand_ins import takes_cache
+
+    modules = private.uncompiled(model).named_modules()
+    return {path: "It reads the cache" for path, x in modules if path and takes_cache(x)}
 
 
 @torch.no_grad()
@@ -74,7 +84,7 @@ def _without_floats(whole: Partial, batches: Batches, table: str) -> Partial:
             for name, x in (item for members in kept for item in members.items()):
                 setattr(model.get_submodule(path), name, x)
         own = whole.left_out, whole.float_multiply_adds, skeleton.data_of
-        lean = Partial(model.to(device_of(whole)), parts, *own)
+        lean = Partial(model, parts, *own).to(device_of(whole))
         expected, actual = call.outputs(whole)[0], call.outputs(lean)[0]
     except Exception:  # Its code needs more than plain data, and so a file needs the model.
         return whole

@@ -15,7 +15,7 @@ from torch.fx import Graph, GraphModule, Node
 from qfx.errors import Error
 from qfx.ir.analysis import shapes
 from qfx.ir.analysis.origin import describe
-from qfx.ir.edit import add_call, literal, operand, prune, reachable, readers, value_of
+from qfx.ir.edit import add_call, literal, op_of, operand, prune, reachable, readers, value_of
 from qfx.ir.ops import scan
 from qfx.ir.types import Runtime
 
@@ -141,7 +141,11 @@ class _Loop:
 
         for node in sorted(self._core):
             copies[node] = body.node_copy(node, copy)
-            if node.target is aten.view.default:
+            if op_of(node) in (aten.to, aten._to_copy):  # A body names no device.
+                cast = copies[node]
+                cast.target, cast.kwargs = aten.to.dtype, {}
+                cast.args = cast.args[0], value_of(node).dtype
+            elif node.target is aten.view.default:
                 copies[node].target = aten.reshape.default
         split: list[Runtime] = [(copies[x], [rows, *self._split(x)]) for x in made]
         body.output(

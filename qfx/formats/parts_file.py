@@ -53,8 +53,9 @@ def load(path: PathLike, model: nn.Module | None, rebuild: Rebuild) -> Module | 
         left_out = {name: str(why) for name, why in document["left_out"].items()}
         replaced, work = document["replaced"], int(document["float_multiply_adds"])
         modules = document.get("modules") and rebuild(codec.decode(document["modules"], []))
+    device = torch.device("cpu") if model is None else device_of(model)
     if modules:
-        model, describe = modules[0].to(device_of(model)) if model else modules[0], modules[1]
+        model, describe = modules
     elif model is None:
         raise Error(
             f"{path} holds a model that was quantized in parts, and needs that model's own code. "
@@ -78,9 +79,8 @@ def load(path: PathLike, model: nn.Module | None, rebuild: Rebuild) -> Module | 
             "that was saved, so the result has NaN in their place. The graphs have their own. If "
             "the model's code reads such a weight directly, load the float checkpoint first."
         )
-    return Partial(
-        model, {p: x.to(device_of(model)) for p, x in parts.items()}, left_out, work, describe
-    )
+    whole = Partial(model, {p: x.to(device) for p, x in parts.items()}, left_out, work, describe)
+    return whole.to(device) if describe else whole
 
 
 def _state(model: nn.Module) -> dict[str, Tensor]:

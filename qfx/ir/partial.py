@@ -68,7 +68,14 @@ class Partial(nn.Module):
 
     def map(self, function: Callable[[nn.Module], nn.Module]) -> "Partial":
         """A copy with `function(part)` in place of each part."""
-        return copy.deepcopy(self, {id(part): function(part) for part in self._parts})
+        shared = {id(x): x for x in self.model.parameters() if is_hollow(x)}
+        return copy.deepcopy(self, shared | {id(part): function(part) for part in self._parts})
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Partial":
+        def keeping(x: Tensor) -> Tensor:
+            return fn(x[(0,) * x.ndim]).expand(x.shape) if is_hollow(x) else fn(x)
+
+        return super()._apply(keeping, recurse)
 
     def train(self, mode: bool = True) -> "Partial":
         """Like a graph, it always computes as in eval mode."""

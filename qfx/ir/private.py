@@ -54,6 +54,7 @@ conv_backend = torch._C._select_conv_backend
 storage_at = torch._C._construct_storage_from_data_pointer
 wrapper_subclass, is_view = Tensor._make_wrapper_subclass, Tensor._is_view
 version_of = vars(torch._C.TensorBase)["_version"].__get__
+WRAPPED = "_orig_mod"  # The module inside what `torch.compile` returns.
 running_node = Interpreter._set_current_node
 
 
@@ -100,7 +101,7 @@ def backend_of(compiled: Handle) -> tuple[str, Mapping[str, object]]:
 
 def uncompiled(model: nn.Module) -> nn.Module:
     """The module that `torch.compile` wrapped, or else the module itself."""
-    return getattr(model, "_orig_mod", model)
+    return getattr(model, WRAPPED, model)
 
 
 def has_vnni() -> bool:

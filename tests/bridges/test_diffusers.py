@@ -1,5 +1,7 @@
 """A denoiser's graph stands in its pipeline, which also calibrates it."""
 
+import contextlib
+
 import diffusers
 import pytest
 import torch
@@ -32,13 +34,14 @@ def text_to_image():
             "prompt_embeds": text[0, :rows],
             "negative_prompt_embeds": text[1, :rows],
             "output_type": "latent",
+            "guidance_scale": 1.5,
         },
     )
 
 
 def by_class():
     sizes = {"num_attention_heads": 2, "attention_head_dim": 16, "num_layers": 1, "sample_size": 8}
-    transformer = diffusers.DiTTransformer2DModel(**sizes).eval()
+    transformer = diffusers.DiTTransformer2DModel(**sizes, out_channels=4).eval()
     vae = diffusers.AutoencoderKL(block_out_channels=(8,), norm_num_groups=4).eval()
     pipeline = diffusers.DiTPipeline(transformer, vae, diffusers.DDIMScheduler())
     return (
@@ -58,7 +61,8 @@ def test_a_denoiser_is_calibrated_by_its_pipeline_and_takes_any_scheduler(make, 
         made = pipeline(**arguments(rows), num_inference_steps=4, generator=torch.manual_seed(0))
         return torch.as_tensor(made.images)
 
-    qfx.save(qfx.quantize(model, pictures, effort=0), tmp_path / "a.qfx")
+    with pytest.warns(qfx.Warning, match="< 64") if name == "unet" else contextlib.nullcontext():
+        qfx.save(qfx.quantize(model, pictures, effort=0), tmp_path / "a.qfx")
     fast = qfx.lower(qfx.load(tmp_path / "a.qfx"))
     for scheduler in (diffusers.DDIMScheduler, diffusers.EulerDiscreteScheduler):
         pipeline.scheduler = scheduler.from_config(pipeline.scheduler.config)

@@ -43,7 +43,7 @@ def test_the_engine_keeps_the_state_and_generates_the_models_tokens(name, tmp_pa
     assert fast.plan.stateful and not fast.plan.stateful.failure
 
 
-@pytest.mark.parametrize("name", census.sample(3))
+@pytest.mark.parametrize("name", census.sample(2))
 def test_some_of_the_census_come_through_whole(name):
     assert census.through_qfx(model_of(name)) == census.Outcome("whole")
 

@@ -98,8 +98,7 @@ def test_the_result_of_partial_generates_whole_or_in_parts():
     options = {"target": "cpu-w8", "effort": 0, "partial": True}
     whole = qfx.quantize(model, [tokens()], **options)
     model.transformer.register_forward_hook(lambda _, x, y: y if y[0].sum() != 0 else None)
-    with pytest.warns(qfx.Warning):
-        parts = qfx.quantize(model, [tokens()], **options)
+    parts = qfx.quantize(model, [tokens()], **options)
     assert parts.parts and parts.config.n_layer == whole.config.n_layer == 1
     assert generated(qfx.lower(parts), tokens()) == generated(whole, tokens())
 

@@ -27,6 +27,7 @@ class Decay(nn.Module):
 
     def forward(self, x, state):
         if torch.compiler.is_exporting():
+            torch._check(x.shape[0] == state.shape[0])
             y, new = self.step(x.flatten(0, 1), BEFORE(state, x.shape[1]))
             return y.view(x.shape), AFTER(state, new)
         results = []
@@ -62,7 +63,7 @@ def test_layers_stay_outside_the_loop_and_no_state_is_kept_for_each_token():
 
 
 def test_a_layer_on_the_state_itself_is_refused():
-    with pytest.raises(qfx.Error, match="'after'.*inside a loop over tokens"):
+    with pytest.raises(qfx.Error, match=r"'after'.*inside a loop over tokens"):
         captured(Decay(inside=True))
 
 

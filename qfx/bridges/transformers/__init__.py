@@ -52,11 +52,11 @@ def capture(model: Anything, call: Call, axes: Axes) -> Module:
             return with_cache(model, kind, plain, free)
         except Error as error:
             cause = str(error).split("\n")[0]
-        graph = _without_cache(model, call, flat, tuple(plain), free)
-    if 1 not in graph.signature.inputs[flat.names.index(kind.ids)].dynamic:
-        raise CaptureError.of(
-            "", f"it takes no cache and only one length. {cause}", "Keep it in float"
-        )
+        recurs = getattr(own_model(model), "_is_stateful", False)  # Its loops would be unrolled.
+        graph = None if recurs else _without_cache(model, call, flat, tuple(plain), free)
+    if graph is None or 1 not in graph.signature.inputs[flat.names.index(kind.ids)].dynamic:
+        remedy = "For plain calls of one length, add `use_cache=False` to the batches"
+        raise CaptureError.of("", f"no graph can keep its cache. {cause}", remedy)
     warn(f"The graph keeps no cache, so it generates slowly. {cause}")
     return graph
 

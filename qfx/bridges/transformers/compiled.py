@@ -44,8 +44,8 @@ class _Generate:
         return _Generate, (self._wrapper, self._graph)
 
 
-def _on_wrapping(wrapper: nn.Module, _: str, graph: Anything) -> None:
-    wraps = isinstance(graph, Module) and private.uncompiled(wrapper) is graph
+def _on_wrapping(wrapper: nn.Module, name: str, graph: Anything) -> None:
+    wraps = isinstance(graph, Module) and name == private.WRAPPED
     if wraps and getattr(graph, "can_generate", bool)():
         vars(wrapper)["generate"] = _Generate(wrapper, graph)
 

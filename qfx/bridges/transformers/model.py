@@ -23,6 +23,7 @@ from qfx.ir.types import Anything, Function
 
 # What the library's callers pass to any model, and what it means to leave each out.
 _SWITCHES = ("output_attentions", "output_hidden_states", "use_cache")
+_NOT_FOR_A_STEP = (*caches.NAMES, "is_first_iteration", "next_sequence_length")
 _MASK = "attention_mask"
 _OF_THE_CLASS = "can_generate main_input_name base_model_prefix input_modalities output_modalities"
 
@@ -135,7 +136,7 @@ class Model(Interface):
         """Without a cache, each step takes all the tokens so far."""
 
         def forward(**kwargs: object) -> object:
-            return module(**{k: x for k, x in kwargs.items() if k not in caches.NAMES})
+            return module(**{k: x for k, x in kwargs.items() if k not in _NOT_FOR_A_STEP})
 
         shell = self.shell(module, forward, {_MASK, *graph_of(module).signature.arguments})
 

@@ -96,7 +96,7 @@ def recurrent(
                 writers.setdefault(path, module)
 
     with contextlib.ExitStack() as hooks:
-        for module in (x for x in model.modules() if fixed and _takes_state(x)):
+        for module in (x for x in model.modules() if fixed and takes_cache(x)):
             hooks.enter_context(module.register_forward_pre_hook(note))
             hooks.enter_context(module.register_forward_hook(compare))
         if fixed:
@@ -112,7 +112,7 @@ def recurrent(
     }
 
 
-def _takes_state(module: nn.Module) -> bool:
+def takes_cache(module: nn.Module) -> bool:
     names = inspect.signature(module.forward).parameters
     return any("cache" in name or "past" in name or name == "state" for name in names)
 

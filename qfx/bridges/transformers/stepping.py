@@ -20,6 +20,7 @@ from qfx.capturing.flat import Flat
 from qfx.data.calls import Call
 from qfx.errors import Error, summary
 from qfx.ir import private
+from qfx.ir.calls import conditions
 from qfx.ir.module import Module
 from qfx.ir.types import Anything
 
@@ -97,7 +98,11 @@ class Stepping:
         with stand_ins.standing_in(loops):
             axes = axes_of(model, call, free)
             graph = capturing.capture(model, call, axes, batch=False, invoke=self._step)
-        graph.change_signature(interface=self.interface)
+        # The library asks whether a window has dropped tokens, but only to leave a mask out.
+        sizes = {("size", i, 1) for i, name in enumerate(flat.names) if name == WINDOW_MASK}
+        known = graph.signature.conditions
+        kept = (c for c in known if c[0] == "Equality" or sizes.isdisjoint(conditions.sizes_in(c)))
+        graph.change_signature(interface=self.interface, conditions=tuple(kept))
         self._try(graph)
         return graph, flat.example()
 
@@ -142,12 +147,24 @@ class Stepping:
         state[:] = layout.tensors_in(own)
         return self.interface.fields(output)
 
+    def _masks(self, rows: int, count: int) -> dict[str, Tensor]:
+        """Of several rows, the first is padded."""
+        mask = torch.ones(rows, count, dtype=torch.long, device=self._given[self._kind.ids].device)
+        mask[0, 0] = rows == 1
+        return {self._kind.mask: mask} if self._kind.mask in self.interface.parameters else {}
+
     def _try(self, graph: Module) -> None:
         """Export takes each size to be 2 or more, and the model may start from another state."""
         for rows, counts in _TRIALS:
             ours, theirs, start = dict[Anything, object](), dict[Anything, object](), 0
             for count in counts:
                 given, start = self._tokens(rows, count, start), start + count
+                masks = self._masks(rows, start)
+                given |= (
+                    masks
+                    if self.interface.attends
+                    else {k: x[:, -count:] for k, x in masks.items()}
+                )
                 try:
                     expected = self._called(given | theirs)
                 except Error:  # Only the graph's failure is a difference that anyone could meet.
@@ -158,7 +175,7 @@ class Stepping:
                 except Exception as error:
                     raise Error(f"For {count} tokens it fails: {summary(error)}") from error
                 # Some models lose their own state when they get several more tokens.
-                whole = functools.partial(self._called, self._tokens(rows, start))
+                whole = functools.partial(self._called, self._tokens(rows, start) | masks)
                 if not (_alike(expected, actual) or _alike(whole(), actual)):
                     raise Error(
                         "The model's code treats one token, or an empty cache, unlike more."
@@ -168,4 +185,4 @@ class Stepping:
 
 def _alike(expected: Mapping[str, Tensor], actual: Mapping[str, Tensor]) -> bool:
     a, b = (next(iter(x.values())) for x in (expected, actual))
-    return capturing.close(a[:, -b.shape[1] :], b, max(capturing.tolerance_for(a), _TOLERANCE))
+    return capturing.close(a[:, -1], b[:, -1], max(capturing.tolerance_for(a), _TOLERANCE))

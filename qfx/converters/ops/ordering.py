@@ -5,7 +5,7 @@ import math
 
 import torch
 
-from qfx.converters.builder import Size, Unsupported, Value
+from qfx.converters.builder import Size, Value
 from qfx.converters.network import Network, Operand, along, flattened, is_static
 from qfx.converters.ops.elementwise import is_nan
 from qfx.converters.ops.indexing import EXACT, take_along, with_axis
@@ -136,18 +136,17 @@ def search_sorted(
 ) -> Value:
     """A binary search, which halves its step each round."""
     (side, sorter), size = more, edges.shape[-1]
-    if not is_static(size):
-        raise Unsupported("it searches an axis whose size varies")
     edges = take_along(net, edges, sorter, -1) if sorter else edges
     dtype = torch.promote_types(edges.dtype, x.dtype if isinstance(x, Value) else torch.float32)
     edges, x = net.cast(edges, dtype), net.value(x, dtype)
     x = flattened(net, x) if edges.rank == 1 else x
     count = net.value(0, torch.int64)
-    for power in reversed(range(size.bit_length())):
-        if count.constant is not None:
+    for power in reversed(range((size if is_static(size) else EXACT - 1).bit_length())):
+        if count.constant is not None and is_static(size):
             further, edge = net.value(2**power, count.dtype), net.slice(edges, -1, 2**power - 1, 1)
         else:
             further = net.binary("min", net.binary("add", count, 2**power), size)
+            further = net.expand(further, x.shape)
             edge = take_along(net, edges, net.binary("sub", further, 1), -1)
         before = net.binary("lt", x, edge)
         if not right and side != "right":

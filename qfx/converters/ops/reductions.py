@@ -138,12 +138,23 @@ def running(net: Network, op: str, x: Value, axis: int) -> Value:
     """Combines shifted copies, doubling the shift, which is exact for integers."""
     if op == "add" and (own := net.fused(net.builder.cumsum, x.shape, x, axis % x.rank)):
         return own
+    if op in ("min", "max") and not is_static(x.shape[axis]):
+        return _running_over_pairs(net, op, x, axis % x.rank)
     size, shift = _fixed(x, axis), 1
     while shift < size:
         head = net.slice(x, axis, 0, shift)
         tail = [net.slice(x, axis, start, size - shift) for start in (shift, 0)]
         x, shift = net.concat([head, _combined(net, op, *tail)], axis), shift * 2
     return x
+
+
+def _running_over_pairs(net: Network, op: str, x: Value, axis: int) -> Value:
+    """For each place, over all the others, with the first value standing in for the later ones."""
+    before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    square, rows = (*before, size, size, *after), net.reshape(x, (*before, 1, size, *after))
+    later = net.binary("lt", net.positions(square, axis), net.positions(square, axis + 1))
+    pairs = net.where(later, net.slice(rows, axis + 1, 0, 1), rows)
+    return net.reshape(net.reduce(op, pairs, [axis + 1]), x.shape)
 
 
 def _combined(net: Network, op: str, a: Value, b: Value) -> Value:

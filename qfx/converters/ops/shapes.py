@@ -7,7 +7,7 @@ from typing import TypeVar
 import torch
 
 from qfx.converters.builder import Size, Unsupported, Value
-from qfx.converters.network import Network, flattened, is_static
+from qfx.converters.network import Network, along, flattened, is_static
 from qfx.converters.ops.indexing import is_dense
 from qfx.converters.table import converter
 
@@ -103,8 +103,21 @@ def channel_shuffle(net: Network, x: Value, groups: int) -> Value:
     return net.reshape(net.swap(x, 1, 2), net.shape)
 
 
+def _pad_by_sizes(net: Network, x: Value, before: Sequence[Size], value: float) -> Value:
+    """Any of them may be 0 or negative at run time, so each place looks up its source."""
+    for axis, start in enumerate(before, x.rank - len(before)):
+        at = net.binary("sub", net.arange(net.shape[axis]), start)
+        inside = net.binary("min", net.binary("max", at, 0), x.shape[axis] - 1)
+        x = net.gather(x, inside, axis)
+        kept = net.reshape(net.binary("eq", at, inside), along(x.shape, axis, x.shape[axis], 1))
+        x = net.where(kept, x, value)
+    return x
+
+
 @converter("pad")
 def pad(net: Network, x: Value, amounts: Sequence[int], mode: str, value: float | None) -> Value:
+    if not is_static(*amounts) and mode == "constant":
+        return _pad_by_sizes(net, x, amounts[-2::-2], value or 0)
     if not is_static(*amounts):
         raise Unsupported("its padding depends on the input's size")
     before, after = amounts[-2::-2], amounts[::-2]

@@ -7,7 +7,7 @@ from qfx.ir.types import Function
 
 
 def routed(x: Tensor, matrix_of: Function, chosen: Tensor, width: int) -> Tensor:
-    """`matrix_of` gives a slice of the rows of the weight, and is asked only for those that are chosen."""
+    """`matrix_of` gives a slice of the weight's rows, and is asked only for those chosen."""
     result = x.new_zeros(*chosen.shape, width)
     for expert in chosen.unique().tolist():
         matrix = matrix_of(slice(expert * width, (expert + 1) * width))

@@ -28,7 +28,7 @@ from qfx.targets import Target, get_target
 # The roles whose kernels can apply an activation to their result.
 _FUSES = (*WEIGHTED, "add", "mul", "batch_norm")
 _BINARY = ("add", "mul", "matmul")
-_HARDSWISH = torch.ops.aten.hardswish.default
+_HARDSWISH, _CONV1D = torch.ops.aten.hardswish.default, torch.ops.aten.conv1d.default
 _COPIES = (torch.ops.aten.to.dtype, torch.ops.aten._to_copy.default, torch.ops.aten.clone.default)
 
 
@@ -178,6 +178,8 @@ def _obstacle(node: Node, target: Target) -> str | None:
         if target.activation is None:
             return "it has no constant weight, and only weights are quantized"
         return "its weight is computed, and dynamic quantization calibrates nothing"
+    if not target.activation and node.target is _CONV1D and value_of(node.args[1]).shape[1] == 1:
+        return "it has too few weights to gain from compressing them"
     if role_of(node) == "batch_norm" and value_of(node).ndim < 4 and not target.rules.batch_norm_1d:
         return "the FX flow leaves BatchNorm1d in float"
     for x in _tensors(node):

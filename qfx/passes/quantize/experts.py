@@ -4,7 +4,7 @@ import dataclasses
 
 from torch.fx import Graph, Node
 
-from qfx.ir.edit import constant_of, is_float, operand, reachable
+from qfx.ir.edit import constant_of, is_float, operand, reachable, readers
 from qfx.ir.numbers.annotations import annotate_for_target, set_reason
 from qfx.ir.numbers.reasons import Cause, Reason
 from qfx.ir.ops.experts import EXPERTS
@@ -17,7 +17,12 @@ def routers(graph: Graph) -> set[Node]:
     """The last layers before each choice. They are small, and their rounding changes experts."""
     choices = (operand(x, 2) for x in graph.find_nodes(op="call_function", target=EXPERTS))
     before = reachable(
-        choices, lambda x: () if is_product(x) or is_lookup(x) else x.all_input_nodes
+        choices,
+        lambda x: (
+            ()
+            if is_product(x) or is_lookup(x)
+            else [y for y in x.all_input_nodes if x in readers(y)]
+        ),
     )
     return {node for node in before if is_product(node) and is_float(node)}
 

@@ -17,6 +17,7 @@ from qfx.ir.state import State
 from qfx.passes.base import Pass
 from qfx.passes.rewrite.affine_ops import is_affine, rewrite_affine
 from qfx.passes.rewrite.branches import inline_branches
+from qfx.passes.rewrite.complex_pairs import without_complex
 from qfx.passes.rewrite.constants import fold_constant
 from qfx.passes.rewrite.einsum import bilinear_to_linear, einsum_to_matmul, tensordot_to_matmul
 from qfx.passes.rewrite.recurrent import UNROLLINGS
@@ -49,6 +50,7 @@ class Canonicalize(Pass):
     lstm, gru, rnn                →  linear layers, step by step, if the length is fixed and short
     native batch norm + getitem   →  batch_norm(…)
     cat([x, empty])               →  cat([x])
+    view_as_real(a × b)           →  the same in real numbers, if they were made from such
     relu6(x)                      →  hardtanh(x, 0, 6)
     view(x, shape)                →  reshape(x, shape), which holds for any memory layout
     torchao's affine Q and DQ     →  our own, if their scales are constant
@@ -78,6 +80,7 @@ class Canonicalize(Pass):
         for node in list(reversed(graph.graph.nodes)):
             if rewrite := (_RENAMINGS if annotation_of(node) else _REWRITES).get(node.target):
                 rewrite(node)
+        without_complex(graph.graph)
         for node in list(graph.graph.nodes):
             if schema_of(node) is not None:
                 _pass_by_position(node)

@@ -22,7 +22,7 @@ def rewrites(target: Target, *, equalize: bool = False, reorder: bool = True) ->
 
 def _usual(target: Target, reorder: bool) -> Iterator[Pass]:
     if {"linear", "matmul"} <= target.anchors:
-        yield AsLinear()
+        yield AsLinear(stacks=target.activation is None)
     yield from _folds(target)
     if reorder and target.on_cpu:  # Whether it pays on a GPU or an NPU has not been measured.
         yield FoldShuffles()

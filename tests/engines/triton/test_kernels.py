@@ -11,7 +11,7 @@ import qfx
 from qfx import testing as T
 from qfx.engines.triton import ops, tiles
 from qfx.engines.triton.gpu import Gpu
-from tests.engines.triton.engines import KERNELS_ALONE, assert_as_exact, kernels_of
+from tests.engines.triton.engines import DEVICE, KERNELS_ALONE, assert_as_exact, kernels_of
 from tests.engines.triton.layers import LAYERS
 from tests.models import Experts, Function, sqnr
 
