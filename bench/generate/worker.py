@@ -173,13 +173,13 @@ class Contender:
         return times
 
     def profile(self, length: int, tokens: int) -> dict[str, float]:
-        """A token's time inside OpenVINO, in qfx around that, and in the library's loop."""
+        """A token's time inside OpenVINO, in qfx around that, and in the loop."""
         import openvino
 
         from qfx.engines import Lowered
 
         self.generate(length, 4)
-        spent: dict[str, list[float]] = {"infer": [], "forward": []}
+        spent: dict[str, list[float]] = {"infer": [], "step": []}
 
         def timed(function, *args, **kwargs):
             start = time.perf_counter()
@@ -187,7 +187,7 @@ class Contender:
             spent[function.__name__].append(time.perf_counter() - start)
             return result
 
-        for cls, name in ((openvino.InferRequest, "infer"), (Lowered, "forward")):
+        for cls, name in ((openvino.InferRequest, "infer"), (Lowered, "step")):
             setattr(
                 cls,
                 name,
@@ -197,7 +197,7 @@ class Contender:
             )
         whole = self.generate(length, tokens)[1]
         engine, ours = (statistics.mean(times[1:]) for times in spent.values())
-        return {"OpenVINO": engine, "qfx": ours - engine, "transformers": whole - ours}
+        return {"OpenVINO": engine, "qfx": ours - engine, "the loop": whole - ours}
 
     def memory(self) -> float:
         """Resident megabytes now."""

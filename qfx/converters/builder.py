@@ -258,6 +258,10 @@ class Builder(Generic[H, N]):
         """`torch.gather`, with indices that have the sizes of `x` on all other axes."""
         raise self.lacks("gather of single elements")
 
+    def split(self, x: Value, lengths: Sequence[int], axis: int) -> Sequence[H]:
+        """All of an axis, in pieces of these lengths."""
+        raise self.lacks("split")
+
     def cumsum(self, x: Value, axis: int) -> H:
         """The running sum. Without this primitive, the axis must have a fixed size."""
         raise self.lacks("running sum")

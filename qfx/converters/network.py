@@ -89,7 +89,7 @@ class Network:
         self, primitive: Callable[[Value, *_A], object], shape: Sequence[Size], x: Value, *args: *_A
     ) -> Value:
         """Call a primitive whose result has this shape, and the dtype of its first operand."""
-        return _built(primitive(x, *args), shape, x.dtype)
+        return built(primitive(x, *args), shape, x.dtype)
 
     def fused(
         self, primitive: Callable[[*_A], object], shape: Sequence[Size], *args: *_A
@@ -101,11 +101,11 @@ class Network:
             handle = primitive(*args)
         except Unsupported:
             return None
-        return _built(handle, shape, next(x.dtype for x in args if isinstance(x, Value)))
+        return built(handle, shape, next(x.dtype for x in args if isinstance(x, Value)))
 
     def input(self, name: str, shape: Sequence[Size], dtype: torch.dtype) -> Value:
         given = self.boundary_type(dtype)
-        x = _built(self.builder.input(name, shape, given), shape, given)
+        x = built(self.builder.input(name, shape, given), shape, given)
         for axis, size in enumerate(shape):
             if isinstance(size, sympy.Symbol):
                 self._symbols.setdefault(size, (x, axis))
@@ -117,7 +117,7 @@ class Network:
         if x.dtype in self.builder.float8:
             x = self.dequantize(x, Grid.whole(x.dtype, torch.tensor(1.0)), torch.float32)
         dtype = self.boundary_type(dtype)
-        return x if x.dtype == dtype else _built(self.builder.cast(x, dtype), x.shape, dtype)
+        return x if x.dtype == dtype else built(self.builder.cast(x, dtype), x.shape, dtype)
 
     def knows(self, size: Size) -> bool:
         return not isinstance(size, sympy.Basic) or size.free_symbols <= self._symbols.keys()
@@ -151,7 +151,7 @@ class Network:
         if size.is_Integer:
             return self.constant(torch.tensor([int(size)]))
         if size in self._symbols:
-            return _built(self.builder.size(*self._symbols[size]), (1,), torch.int64)
+            return built(self.builder.size(*self._symbols[size]), (1,), torch.int64)
         name = type(size).__name__
         if name in _SIZE_OPS:
             return combine(self, _SIZE_OPS[name], map(self._size, size.args))
@@ -172,10 +172,10 @@ class Network:
             return self.constant(_converted(x.constant, held))
         if dtype == torch.bool:
             return self.unary("not", self.binary("eq", x, 0))
-        return _built(self.builder.cast(x, dtype), x.shape, dtype)
+        return built(self.builder.cast(x, dtype), x.shape, dtype)
 
     def quantize(self, x: Value, grid: Grid) -> Value:
-        return _built(self.builder.quantize(x, grid), x.shape, grid.dtype)
+        return built(self.builder.quantize(x, grid), x.shape, grid.dtype)
 
     def dequantize(self, x: Value, grid: Grid, dtype: torch.dtype) -> Value:
         dtype = self.compute_type(dtype)
@@ -194,7 +194,7 @@ class Network:
 
     def unary(self, op: str, x: Value) -> Value:
         check_op(self.builder, "unary", op)
-        return _built(self.builder.unary(op, x), x.shape, x.dtype)
+        return built(self.builder.unary(op, x), x.shape, x.dtype)
 
     def binary(self, op: str, a: Operand, b: Operand) -> Value:
         """One operand may be a number, which takes the other's dtype."""
@@ -209,13 +209,13 @@ class Network:
         ):
             return self.constant(_INDEX_OPS[op](a.constant, b.constant))
         result = torch.bool if op in ("eq", "lt") else dtype
-        return _built(self.builder.binary(op, a, b), broadcast_shape(a.shape, b.shape), result)
+        return built(self.builder.binary(op, a, b), broadcast_shape(a.shape, b.shape), result)
 
     def where(self, condition: Value, a: Operand, b: Operand) -> Value:
         dtype = next((x.dtype for x in (a, b) if isinstance(x, Value)), self.dtype)
         operands = self._aligned(condition, self.value(a, dtype), self.value(b, dtype))
         shape = broadcast_shape(*(x.shape for x in operands))
-        return _built(self.builder.where(*operands), shape, dtype)
+        return built(self.builder.where(*operands), shape, dtype)
 
     def matmul(self, a: Value, b: Value) -> Value:
         a, b = self._aligned(a, b)
@@ -232,7 +232,7 @@ class Network:
             return x
         axes = sorted(axis % x.rank for axis in axes)
         shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
-        return _built(self.builder.reduce(op, x, axes), shape, x.dtype)
+        return built(self.builder.reduce(op, x, axes), shape, x.dtype)
 
     def reshape(self, x: Value, shape: Sequence[Size]) -> Value:
         shape = tuple(map(simplest, shape))
@@ -299,7 +299,7 @@ class Network:
             return xs[0]
         axis, shape = axis % xs[0].rank, list(xs[0].shape)
         shape[axis] = sum(x.shape[axis] for x in xs)
-        return _built(self.builder.concat(xs, axis), shape, xs[0].dtype)
+        return built(self.builder.concat(xs, axis), shape, xs[0].dtype)
 
     def gather(self, x: Value, indices: Value | Tensor, axis: int) -> Value:
         axis = axis % x.rank
@@ -322,7 +322,7 @@ class Network:
     def arange(self, length: Size) -> Value:
         if is_static(length):
             return self.constant(torch.arange(length))
-        return _built(self.builder.arange(self._size(length)), (length,), torch.int64)
+        return built(self.builder.arange(self._size(length)), (length,), torch.int64)
 
 
 def flattened(net: Network, x: Value) -> Value:
@@ -334,5 +334,5 @@ def combine(net: Network, op: str, xs: Iterable[Value]) -> Value:
     return functools.reduce(functools.partial(net.binary, op), xs)
 
 
-def _built(handle: object, shape: Sequence[Size], dtype: torch.dtype) -> Value:
+def built(handle: object, shape: Sequence[Size], dtype: torch.dtype) -> Value:
     return Value(lambda: handle, tuple(map(simplest, shape)), dtype)

@@ -17,7 +17,7 @@ from qfx.engines.wrappers.checked import Attempt, Checked
 from qfx.errors import Error
 from qfx.ir.analysis.masks import masked_scores
 from qfx.ir.analysis.origin import describe
-from qfx.ir.edit import is_float, is_pointwise, op_of, value_of
+from qfx.ir.edit import is_float, is_pointwise, op_of, results_of, value_of
 from qfx.ir.numbers import fused, qdq
 from qfx.ir.roles import is_product, role_of
 from qfx.ir.types import Function, Runtime
@@ -81,6 +81,12 @@ def checked(
         attempts.append(Attempt(make(narrow), rounding, risk, name))
     own = Attempt(make(engine), as_chosen(engine.precision))
     return Checked(part, engine.name, [*attempts, own])
+
+
+def in_float16(program: Program, part: GraphModule, count: int) -> Attempt:
+    """A program that holds the graph's last `count` results in float16."""
+    risk = functools.partial(_overflow, part, set(results_of(part)[-count:]))
+    return Attempt(program, Rounding(harmless=_HARMLESS), risk, "a cache of float16")
 
 
 def as_chosen(precision: str | None) -> Rounding:

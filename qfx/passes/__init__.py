@@ -26,6 +26,7 @@ from qfx.passes.rewrite.fold_affine import FoldAffine
 from qfx.passes.rewrite.fold_batch_norm import FoldBatchNorm
 from qfx.passes.rewrite.fold_shuffles import FoldShuffles
 from qfx.passes.rewrite.hoist_slices import HoistSlices
+from qfx.passes.rewrite.join_products import JoinProducts
 from qfx.passes.rewrite.keep_nan import KeepNaN
 from qfx.passes.rewrite.open_attention import OpenAttention
 
@@ -49,6 +50,7 @@ __all__ = [
     "InsertObservers",
     "InsertQDQ",
     "JoinLayers",
+    "JoinProducts",
     "KeepNaN",
     "NarrowFloats",
     "OpenAttention",

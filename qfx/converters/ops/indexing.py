@@ -1,5 +1,6 @@
 """Ops that pick elements."""
 
+import contextlib
 import itertools
 import math
 from collections.abc import Sequence
@@ -8,7 +9,7 @@ import sympy
 import torch
 
 from qfx.converters.builder import Size, Unsupported, Value
-from qfx.converters.network import Network, combine, flattened, is_static
+from qfx.converters.network import Network, along, built, combine, flattened, is_static
 from qfx.converters.ops.quantization import rows
 from qfx.converters.table import converter, size_of
 from qfx.ir import private
@@ -43,6 +44,10 @@ def select(net: Network, x: Value, axis: int, index: Size) -> Value:
 
 @converter("split_with_sizes split.sizes")
 def split(net: Network, x: Value, lengths: Sequence[Size], axis: int) -> Sequence[Value | None]:
+    if is_static(*lengths) and len(net.reads) == len(lengths) > 1:
+        with contextlib.suppress(Unsupported):
+            made = zip(net.builder.split(x, lengths, axis % x.rank), lengths, strict=True)
+            return [built(handle, along(x.shape, axis, n), x.dtype) for handle, n in made]
     pieces = zip(itertools.accumulate(lengths, initial=0), lengths, strict=False)
     return [net.slice(x, axis, *one) if i in net.reads else None for i, one in enumerate(pieces)]
 

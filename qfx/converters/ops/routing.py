@@ -8,7 +8,7 @@ from torch.fx import Graph
 from torch.fx.node import map_arg
 
 from qfx.converters.builder import Value
-from qfx.converters.network import Network
+from qfx.converters.network import Network, built
 from qfx.converters.ops.linear import matmul
 from qfx.converters.table import converter, inlined, shape_of
 from qfx.ir import private
@@ -38,15 +38,11 @@ def loop(
     def step(handles: Sequence[object]) -> Sequence[Value]:
         shapes = [*(x.shape for x in state), *((x.shape[0], *x.shape[2:]) for x in steps)]
         known = zip(handles, shapes, (*state, *steps), strict=True)
-        given = [_value(handle, shape, x.dtype) for handle, shape, x in known]
+        given = [built(handle, shape, x.dtype) for handle, shape, x in known]
         return inlined(net, scan.SCAN, body, [*given, *fixed])
 
     results = zip(net.builder.scan(state, steps, step), value_of(node), strict=True)
-    return [_value(x, shape_of(like), net.compute_type(like.dtype)) for x, like in results]
-
-
-def _value(handle: object, shape: Sequence[object], dtype: torch.dtype) -> Value:
-    return Value(lambda: handle, tuple(shape), dtype)
+    return [built(x, shape_of(like), net.compute_type(like.dtype)) for x, like in results]
 
 
 def _body(net: Network) -> Graph:

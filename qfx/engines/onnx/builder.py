@@ -49,12 +49,13 @@ class Op:
     output: str
     attributes: dict[str, Runtime]
     label: str
+    count: int = 0  # Of its outputs, if that differs between nodes of its op.
     body: "Body | None" = None
 
     @property
     def outputs(self) -> list[str]:
-        if self.body:
-            return [f"{self.output}.{i}" for i in range(len(self.body.outputs) - 1)]
+        if self.count:
+            return [f"{self.output}.{i}" for i in range(self.count)]
         return [self.output + suffix for suffix in ("", *_FURTHER_OUTPUTS.get(self.op, ()))]
 
     def proto(self) -> onnx.NodeProto:
@@ -381,7 +382,7 @@ class OnnxBuilder(Builder):
         given = [count, self.constant(torch.tensor(True)), *(x.handle for x in state)]
         given += sorted({name for op in ops for name in op.inputs} - inside)
         self._nodes.append(
-            op := Op("Loop", given, loop, {}, self.label, Body(ops, inputs, outputs))
+            op := Op("Loop", given, loop, {}, self.label, len(results), Body(ops, inputs, outputs))
         )
         stacks = list(zip(op.outputs, results, strict=True))[len(state) :]
         orders = ((name, [1, 0, *range(2, x.rank + 1)]) for name, x in stacks)

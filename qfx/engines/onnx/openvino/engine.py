@@ -23,11 +23,13 @@ from qfx.engines.onnx.openvino import experts, state
 from qfx.engines.onnx.openvino.builder import OpenVinoBuilder
 from qfx.engines.onnx.openvino.callers import ByCallers
 from qfx.engines.wrappers.bound import Bound
+from qfx.engines.wrappers.checked import Attempt
 from qfx.errors import EngineFailure, Error, require, warn
 from qfx.formats.atomic import PathLike
 from qfx.ir.analysis.origin import describe
 from qfx.ir.edit import arguments, operand, readers
 from qfx.ir.module import Module
+from qfx.ir.numbers import qdq
 from qfx.ir.numbers.grid import Grid
 from qfx.ir.numbers.layers import (
     compressed_layers,
@@ -37,6 +39,7 @@ from qfx.ir.numbers.layers import (
 )
 from qfx.ir.roles import role_of
 from qfx.ir.types import Handle
+from qfx.passes.rewrite.join_products import JoinProducts
 from qfx.targets import host_saturates
 
 _PRECISIONS = {"float32": "f32", "bfloat16": "bf16"}
@@ -74,8 +77,8 @@ class OpenVINO(CpuEngine["Program"]):
     Attributes:
         precision: "float32" or "bfloat16", for the work that is not in int8. By default bfloat16
             for an int8 transformer, if the CPU has it and the check finds it harmless.
-        approximate: Whether OpenVINO may keep a cache in float16, and round to 8 bits the inputs of
-            layers whose weights alone are quantized. That is faster, and not checked.
+        approximate: Whether OpenVINO may round to 8 bits the inputs of layers whose weights alone
+            are quantized, and keep any cache in float16. That is faster, and not checked.
         linear_as_conv: Whether an int8 linear layer runs as a 1 × 1 conv. By default it does on a
             CPU without VNNI.
         int8_attention: Whether a quantized query and key are multiplied in int8. With None they
@@ -195,11 +198,24 @@ class OpenVINO(CpuEngine["Program"]):
         return cached(*entry, make_and_serialize, restore) if entry else make()
 
     def stateful(self, part: Module, count: int) -> wrappers.Program:
-        compile = functools.partial(self._compile_stateful, part, count)
-        program = state.Stateful(part, count, self.builder(), compile)
-        return state.checked(program, part, self.name) if self.verify else program
+        """A quantized graph's cache is in float16, if the check finds that harmless."""
 
-    def _compile_stateful(self, part: GraphModule, count: int) -> "Program":
+        def program(**config: object) -> wrappers.Program:
+            own = dataclasses.replace(self, config={**config, **self.config})
+            compile = functools.partial(own._compile_stateful, part, count)
+            return state.Stateful(part, count, self.builder(), compile)
+
+        if not self.verify:
+            return program()
+        attempts = [Attempt(program())]
+        if any(map(qdq.is_qdq, part.graph.nodes)) and not self.precision:
+            attempts.insert(
+                0, precisions.in_float16(program(KV_CACHE_PRECISION="f16"), part, count)
+            )
+        return state.checked(attempts, part, self.name)
+
+    def _compile_stateful(self, part: Module, count: int) -> "Program":
+        JoinProducts()(part := part.sharing_weights())
         builder = state.StatefulBuilder(self.name, host_saturates(), self.linear_as_conv)
         model, shared = self._build(part, builder)
         core, weights = _core(), {name: _contiguous(x) for name, x in shared.items()}

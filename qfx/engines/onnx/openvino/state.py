@@ -20,6 +20,7 @@ from qfx.converters.network import Network, is_static
 from qfx.converters.table import shape_of
 from qfx.engines import forking
 from qfx.engines.onnx.openvino.builder import OpenVinoBuilder
+from qfx.engines.onnx.openvino.facts import Fact
 from qfx.engines.sizes import formula, input_shapes
 from qfx.engines.wrappers import Program
 from qfx.engines.wrappers.bound import converted
@@ -32,7 +33,7 @@ from qfx.ir.types import Handle, Runtime
 
 _ATTENTION = "FusedAttention"
 _IDLE_REQUESTS = 2
-_ZERO = np.zeros(1, np.int64)
+_ZERO = torch.zeros(1, dtype=torch.int64, device="cpu")
 
 
 class StatefulBuilder(OpenVinoBuilder):
@@ -68,6 +69,14 @@ class StatefulBuilder(OpenVinoBuilder):
         if isinstance(start, int) and isinstance(length, int) and start + length == x.shape[axis]:
             length = 2**63 - 1 - start if step == 1 else length
         return super().slice(x, axis, start, length, step)
+
+    def split(self, x: Value, lengths: Sequence[int], axis: int) -> list[str]:
+        """Slices with dynamic shapes would cost more than a joined product saves."""
+        if not (self.has(x, Fact.FLOAT_SUMS) or self.is_from(x, "Add")) or 0 in lengths:
+            raise self.lacks("such a split")
+        self.node("Split", x, self.vector(lengths), axis=axis)
+        self.ops()[-1].count = len(lengths)
+        return self.ops()[-1].outputs
 
     def concat(self, xs: Sequence[Value], axis: int) -> str:
         return super().concat(xs, -1 if axis == xs[0].rank - 1 else axis)
@@ -162,20 +171,29 @@ def _past_identities(output: Handle) -> Handle:
     return output
 
 
+def _counting(count: int) -> Tensor:
+    return torch.arange(count, dtype=torch.int32, device="cpu")
+
+
 class Request:
     """An inference request and its variables. Reordering rows is left to the next run."""
 
     def __init__(self, openvino: ModuleType, compiled: Handle, weights: object) -> None:
         self._tensor, self._weights = openvino.Tensor, weights
         self._request = compiled.create_infer_request()
+        self._given: dict[int, object] = {}
         self._variables = sorted(self._request.query_state(), key=lambda x: int(x.name))
-        self._rows = self._in_order = np.arange(0, dtype=np.int32)
+        self._rows = self._in_order = _counting(0)
 
     def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        request, arrays = self._request, [*(x.numpy() for x in inputs), self._rows, _ZERO]
+        request, given = self._request, [*inputs, self._rows, _ZERO]
         try:
-            for i, x in enumerate(arrays):
-                request.set_input_tensor(i, self._tensor(x, shared_memory=x.size > 0))
+            for i, x in enumerate(given):
+                # A loop passes some tensors again and again. The request keeps their memory.
+                if self._given.get(i) != (place := (x.data_ptr(), x.shape)):
+                    array = x.detach().numpy()
+                    request.set_input_tensor(i, self._tensor(array, shared_memory=array.size > 0))
+                    self._given[i] = place
             with forking.running:
                 request.infer(share_outputs=True)
         except RuntimeError as error:
@@ -186,17 +204,18 @@ class Request:
 
     def write(self, state: Sequence[Tensor]) -> None:
         self._request.reset_state()
+        self._given.clear()
         for variable, x in zip(self._variables, state, strict=True):
             if x.numel():
                 variable.state = self._tensor(x.numpy())
-        self._rows = self._in_order = np.arange(len(state[0]), dtype=np.int32)
+        self._rows = self._in_order = _counting(len(state[0]))
 
     def read(self) -> list[Tensor]:
-        return [torch.from_numpy(x.state.data[self._rows]) for x in self._variables]
+        return [torch.from_numpy(x.state.data[self._rows.numpy()]) for x in self._variables]
 
     def reorder(self, rows: Tensor) -> None:
-        self._rows = self._rows[rows.numpy()]
-        self._in_order = np.arange(len(rows), dtype=np.int32)
+        self._rows = self._rows[rows]
+        self._in_order = _counting(len(rows))
 
 
 class Stateful:
@@ -225,7 +244,7 @@ class Stateful:
         else:
             request = self._holding(held.read())
         own = converted(given, self._boundary[: -self._count])
-        outputs = request.run([x.detach().contiguous() for x in own])
+        outputs = request.run([x.contiguous() for x in own])
         held = _InEngine(self, request, self._next([x.shape for x in inputs]))
         return [*converted(outputs, self._types[: -self._count]), held]
 
@@ -247,9 +266,9 @@ class Stateful:
         return converted(request.read(), self._types[-self._count :])
 
 
-def checked(program: Stateful, part: GraphModule, engine: str) -> Program:
+def checked(attempts: Sequence[Attempt], part: GraphModule, engine: str) -> Program:
     """An empty cache and a filled one take other kernels, so each gets a check."""
-    empty, filled = (Checked(part, engine, [Attempt(program)], shapes=1) for _ in range(2))
+    empty, filled = (Checked(part, engine, attempts, shapes=1) for _ in range(2))
     return lambda *inputs: (empty if 0 in inputs[-1].shape else filled)(*inputs)
 
 
