@@ -42,9 +42,9 @@ class Contender:
 
     @functools.cached_property
     def decodes(self) -> bool:
-        from huggingface_hub import hf_hub_download
+        from transformers import PretrainedConfig
 
-        config = json.loads(Path(hf_hub_download(self.name, "config.json")).read_text())
+        config = PretrainedConfig.get_config_dict(self.name)[0]
         return config["architectures"][0].endswith(("CausalLM", "LMHeadModel"))
 
     def original(self):

@@ -73,7 +73,10 @@ class Engine:
         return Checked(part, self.name, [Attempt(program)]) if self.verify else program
 
     def stateful(self, part: Module, count: int) -> Program | None:
-        """A program that holds the last `count` inputs and outputs, if the engine can."""
+        """A program that holds the last `count` inputs and outputs, if the engine can.
+
+        If it has a method `takes(inputs)`, it gets only the calls for which that is true.
+        """
         return None
 
     def builder(self) -> Builder:

@@ -95,7 +95,7 @@ class Lowered(nn.Module):
         self._check_process()
         inputs, cache = self.signature.flatten_holding(args, kwargs)
         self._check(inputs[:-1] if cache and cache.in_engine else unpacked(inputs))
-        outputs = self._padder(self._run, unpacked(inputs)) if self._padder else self._run(inputs)
+        outputs = self._padded(inputs)
         return self.signature.unflatten(outputs, args, kwargs, cache)
 
     def step(self, others: list[torch.Tensor], cache: Cache, first: bool) -> Sequence[Runtime]:
@@ -105,7 +105,7 @@ class Lowered(nn.Module):
                 return self.step(others, cache, first)
         self._check_process()
         inputs = self.signature.with_state(others, cache, first)
-        outputs = self._padder(self._run, unpacked(inputs)) if self._padder else self._run(inputs)
+        outputs = self._padded(inputs)
         cache.take(outputs)
         return outputs
 
@@ -135,6 +135,11 @@ class Lowered(nn.Module):
                     f"The input {declared.name} holds NaN. Fix the data, or fill it in with "
                     "`torch.nan_to_num`."
                 )
+
+    def _padded(self, inputs: Sequence[Runtime]) -> Sequence[Runtime]:
+        if self._padder and self._padder.adds_to(inputs):
+            return self._padder(self._run, unpacked(inputs))
+        return self._run(inputs)
 
     def _run(self, inputs: Sequence[Runtime]) -> Sequence[Runtime]:
         try:
@@ -182,7 +187,9 @@ class Lowered(nn.Module):
 
     def remarks(self) -> list[str]:
         """Why its programs so far are slower than they might be."""
-        parts = [part for plan in self._plans.in_use() for part in plan.parts]
+        parts = [
+            part for plan in self._plans.in_use() for part in (*plan.parts, plan.stateful) if part
+        ]
         return list(dict.fromkeys(x for part in parts for x in remarks_of(part.program)))
 
     def __deepcopy__(self, memo: dict[int, object]) -> "Lowered":

@@ -60,6 +60,12 @@ class Padder:
         interface = graph.signature.interface
         self._limits = {n: interface and interface.longest(one.input) for n, one in sizes.items()}
 
+    def adds_to(self, inputs: Sequence[Runtime]) -> bool:
+        """The state may be one input, with the first tensor's shape."""
+        shapes = zip(self._inputs, inputs, strict=False)
+        pairs = (pair for shape, x in shapes for pair in zip(shape, x.shape, strict=True))
+        return any(self._extra(size, n) for size, n in pairs if size in self._before)
+
     def __call__(
         self, compute: Callable[[Sequence[Tensor]], Sequence[Runtime]], inputs: Sequence[Tensor]
     ) -> Sequence[Runtime]:

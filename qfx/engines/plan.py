@@ -96,6 +96,11 @@ class Plan:
                 return [y.to(inputs[0].device) if torch.is_tensor(y) else y for y in outputs]
         return self._safeguards(self._forward, *inputs)
 
+    def keeps_state_of(self, inputs: Sequence[Runtime]) -> bool:
+        if not (self.stateful and isinstance(inputs[-1], Held)):
+            return False
+        return getattr(self.stateful.program, "takes", bool)(inputs)
+
     def ops_of(self, part: Part) -> list[Node]:
         """The graph's nodes that a part computes, without its Q and DQ unless those are all."""
         names = {node.name for node in part.graph.graph.nodes if node.op == "call_function"}

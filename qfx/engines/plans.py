@@ -17,7 +17,7 @@ from qfx.engines.wrappers.by_shape import Recent
 from qfx.engines.wrappers.checked import is_recording
 from qfx.errors import warn
 from qfx.ir.calls import conditions
-from qfx.ir.calls.cache import Held, unpacked
+from qfx.ir.calls.cache import unpacked
 from qfx.ir.module import Module
 from qfx.ir.types import Runtime
 
@@ -57,7 +57,7 @@ class Plans:
 
     def __call__(self, inputs: Sequence[Runtime]) -> Sequence[Runtime]:
         plan = self._dynamic
-        holds = plan and plan.stateful and isinstance(inputs[-1], Held)
+        holds = plan and plan.keeps_state_of(inputs)
         if not (plan and holds and self._holds_for(_key(inputs))):
             plan = self.for_call(inputs := unpacked(inputs))
         outputs = plan(*inputs)

@@ -10,7 +10,7 @@ from qfx.engines.base import Engine
 from qfx.engines.safeguards import indices, integers
 from qfx.engines.wrappers import Program
 from qfx.ir import private
-from qfx.ir.analysis import nan
+from qfx.ir.analysis import mixing, nan
 from qfx.ir.analysis.shapes import complete
 from qfx.ir.calls.cache import unpacked
 from qfx.ir.edit import add_call, results_of, value_of
@@ -46,7 +46,10 @@ class Safeguards:
             self.graph = specialize(graph)
         else:  # Only while the batch size varies can one tell that samples do not mix.
             self.graph = specialize(self._for_nan(graph))
+            models = set(self.graph.graph.nodes)
             self._for_integers(self.graph, engine.traits.inexact_integers, exact)
+            for node in set(self.graph.graph.nodes) - models:
+                node.meta[mixing.SAFEGUARD] = True
 
     def _for_nan(self, graph: Module) -> Module:
         inputs = list(graph.graph.find_nodes(op="placeholder"))

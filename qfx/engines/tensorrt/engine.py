@@ -16,7 +16,7 @@ from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from qfx.converters import build
 from qfx.converters.builder import output_names
-from qfx.engines import precisions, wrappers
+from qfx.engines import fixed_cache, precisions, wrappers
 from qfx.engines.base import Engine
 from qfx.engines.cache import cached, fingerprint
 from qfx.engines.tensorrt import binding as library
@@ -204,6 +204,10 @@ class TensorRT(_Options, Engine):
         if self.device().type != "cuda" or not self.verify:
             return program
         return Raced(program, part, self.name, functools.partial(self._replayed, part))
+
+    def stateful(self, part: Module, count: int) -> wrappers.Program | None:
+        """A profile names the graph's own inputs, which a step does not have."""
+        return None if self.profile else fixed_cache.for_decoder(part, count, self)
 
     def _replayed(self, part: GraphModule, program: wrappers.Program) -> wrappers.Program:
         """Each recording needs working memory of its own, so one shape is all that it may have."""

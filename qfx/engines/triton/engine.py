@@ -6,7 +6,7 @@ import torch
 import triton
 from torch.fx import GraphModule, Node
 
-from qfx.engines import precisions
+from qfx.engines import fixed_cache, precisions
 from qfx.engines.base import Engine, Kernels, Traits
 from qfx.engines.triton import ops
 from qfx.engines.triton.gpu import Gpu
@@ -93,6 +93,9 @@ class Triton(Engine):
         if writes_of(part):
             return Writing(part, self.program)
         return precisions.checked(self, part, lambda own: own._unchecked(part), everywhere=False)
+
+    def stateful(self, part: Module, count: int) -> Program | None:
+        return fixed_cache.for_decoder(part, count, self)
 
     def narrower(self, part: GraphModule) -> list[str]:
         """The interpreter's casts to bfloat16 do not round."""

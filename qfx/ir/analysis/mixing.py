@@ -14,6 +14,8 @@ from qfx.ir.roles import is_lookup, role_of
 from qfx.ir.types import Runtime
 
 aten = torch.ops.aten
+SAFEGUARD = "qfx.safeguard"
+"""Key in the meta of a node that changes nothing while the inputs are right."""
 PICKS = (aten.index, aten.index_select, aten.gather, aten.narrow, aten.where, aten.masked_fill)
 _ALIKE = (aten.to, aten._to_copy, aten.type_as, aten.clone, aten.alias, aten.expand, aten.expand_as)
 _BITWISE = (aten.__and__, aten.__or__, aten.where, aten.masked_fill)
@@ -55,7 +57,7 @@ def reader_of_padding(graph: GraphModule, size: sympy.Symbol, before: bool) -> N
     Attention that has a mask does not count: a trial can show whether that hides them.
     """
     scores = masked_scores(graph.graph)
-    for node in graph.graph.nodes:
+    for node in (x for x in graph.graph.nodes if SAFEGUARD not in x.meta):
         if not (schema_of(node) and isinstance(value_of(node), torch.Tensor | list | tuple)):
             continue
         if _reads_length(node, size) or (before and _groups_positions(node, size)):
