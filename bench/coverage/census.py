@@ -26,8 +26,10 @@ from bench.coverage import tiny
 from qfx.errors import summary
 
 SECONDS, TOKENS = 120, 12
-LEAST_QUANTIZED = 0.9  # Of the weights in matrices. The rest are such as choose the experts.
+LEAST_QUANTIZED = 0.9  # Of the multiply-adds by weights. The rest are such as choose experts.
 MOST_ERROR = 0.02  # Of any token's logits. The weights lose nothing in 8 bits.
+
+_BY_WEIGHTS = ("linear", "experts", "grouped_mm_fallback", "_grouped_mm")
 
 
 class Outcome(NamedTuple):
@@ -77,14 +79,13 @@ def through_qfx(model: Any) -> Outcome:
             ways = (logits_along(model, prompt | {"use_cache": x}) for x in (True, False))
             gaps = map(functools.partial(error, actual=logits_along(fast, prompt)), ways)
             errors.append(first if (first := next(gaps)) < MOST_ERROR else next(gaps))
-        matrices = [x for x in graph.state_dict().values() if x.ndim > 1]
-        share = sum(x.numel() for x in matrices if x.itemsize == 1) / sum(
-            map(torch.numel, matrices)
-        )
+        layers = [x for x in qfx.inspect(graph).layers if x.op in _BY_WEIGHTS]
+        counts = [(x.precision != "float") * x.multiply_adds for x in layers]
+        share = sum(counts) / sum(x.multiply_adds for x in layers)
     if not max(errors) < MOST_ERROR:
         return Outcome("wrong", f"its logits are off by {max(errors):.0%}")
     said = [str(x.message) for x in caught if x.category is qfx.Warning]
-    said += [f"Only {share:.0%} of its weights are quantized."] * (share < LEAST_QUANTIZED)
+    said += [f"Only {share:.0%} of its layers' work is quantized."] * (share < LEAST_QUANTIZED)
     return Outcome("slow", said[0]) if said else Outcome("whole")
 
 
@@ -110,9 +111,7 @@ def _answer(name: str, pipe: Connection) -> None:
 
 def apart(name: str) -> Outcome:
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(
-        ["bench.coverage.tiny", "qfx.api", "qfx.bridges.transformers", "openvino"]
-    )
+    context.set_forkserver_preload(["bench.coverage.tiny", "qfx.api", "qfx.bridges.transformers"])
     ours, theirs = context.Pipe(duplex=False)
     (process := context.Process(target=_answer, args=(name, theirs))).start()
     theirs.close()

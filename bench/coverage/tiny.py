@@ -37,8 +37,10 @@ _SIZES = {
 _DERIVED = ("mamba_d_head", "time_step_rank", "mamba_dt_rank")
 _PATTERNS = {
     "attention_types": [[["global", "local"], 1]],
+    "attn_layer_indices": [1],
     "block_types": ("recurrent", "attention"),
 }
+_HYBRIDS = ("linear_attention", "conv")
 # Sizes that must agree with others are tried in turn, until the model runs.
 _VARIANTS: tuple[dict[str, int], ...] = (
     {},
@@ -46,6 +48,8 @@ _VARIANTS: tuple[dict[str, int], ...] = (
     {r"mamba_n(um)?_heads|n_mamba_heads|num_heads": 8, "mamba_d_ssm": 128},
     {r"(.*_)?(num_key_value|num_kv|kv_n)_heads": 4, "head_dim": 8},
     {r"(.*_)?(head_dim|head_size|kv_channels)": -1},
+    {"hybrid": 0, "mamba_n_heads": 8},
+    {"hybrid": 1},
     {r"(.*_)?(head_dim|head_size|kv_channels)": -1, r".*(key_value|kv)_heads": 4},
 )
 
@@ -96,6 +100,8 @@ def _small(config: Any, sizes: dict[str, int]) -> Any:
         size = next((n for key, n in reversed(sizes.items()) if re.fullmatch(key, name)), -1)
         if name in _DERIVED:
             changes[name] = type(config).__dataclass_fields__[name].default
+        elif name == "layer_types" and (not value or len({*value}) == 1) and "hybrid" in sizes:
+            changes[name] = [_HYBRIDS[sizes["hybrid"]], "full_attention"]
         elif name in _PATTERNS:
             changes[name] = _PATTERNS[name]
         elif isinstance(value, hf.PretrainedConfig):

@@ -71,9 +71,7 @@ def timed(name: str, target: str) -> None:
             call()
         times = interleaved(calls, rounds=5)
         ratio = statistics.median(map(float.__truediv__, times["peer"], times["qfx"]))
-        print(
-            f"{context}: {TOKENS / statistics.median(times['qfx']):.0f} tokens a second, {ratio:.2f}×"
-        )
+        print(f"{context}: {TOKENS / statistics.median(times['qfx']):.0f} a second, {ratio:.2f}×")
 
 
 def counts_of(name: str, target: str, layers: int) -> collections.Counter[str]:
@@ -104,7 +102,8 @@ def main() -> None:
     parser.add_argument("--target", default="gpu-w4")
     options = parser.parse_args()
     if torch.cuda.is_available():
-        return timed(options.model, options.target)
+        timed(options.model, options.target)
+        return
     one, two = (counts_of(options.model, options.target, layers) for layers in (1, 2))
     for what, count in one.items():
         print(f"{count + (two[what] - count) * (SIZES[options.model][2] - 1):,} {what}")

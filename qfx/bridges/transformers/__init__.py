@@ -52,8 +52,7 @@ def capture(model: Anything, call: Call, axes: Axes) -> Module:
             return with_cache(model, kind, plain, free)
         except Error as error:
             cause = str(error).split("\n")[0]
-        recurs = getattr(own_model(model), "_is_stateful", False)  # Its loops would be unrolled.
-        graph = None if recurs else _without_cache(model, call, flat, tuple(plain), free)
+        graph = None if _recurs(model) else _without_cache(model, call, flat, tuple(plain), free)
     if graph is None or 1 not in graph.signature.inputs[flat.names.index(kind.ids)].dynamic:
         remedy = "For plain calls of one length, add `use_cache=False` to the batches"
         raise CaptureError.of("", f"no graph can keep its cache. {cause}", remedy)
@@ -70,6 +69,12 @@ def restore(graph: Module) -> None:
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise Error(f"The file's notes are damaged ({summary(error)}). Save it again.") from error
     graph.change_signature(interface=interface)
+
+
+def _recurs(model: Anything) -> bool:
+    """Without a cache, its loops over tokens would be unrolled."""
+    layers = getattr(model.config.get_text_config(), "layer_types", None) or ()
+    return getattr(own_model(model), "_is_stateful", False) or "linear_attention" in layers
 
 
 def _kind(model: Anything, given: Mapping[str, object]) -> type[Decoder] | None:

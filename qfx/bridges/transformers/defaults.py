@@ -37,6 +37,7 @@ _POSITIONS: dict[str, Rule] = {
     ).expand_as(ids),
     "count the mask": lambda ids, mask, old, pad: (mask.cumsum(1) * mask - 1)[:, old:],
     "count after the padding token": _after_the_padding_token,
+    "count the new tokens": lambda ids, mask, old, pad: torch.ones_like(ids).cumsum(1) - 1,
 }
 RULES = _FILLINGS | _POSITIONS
 _CANDIDATES = {

@@ -137,8 +137,8 @@ def _token_by_token(
     def as_tokens(x: Anything) -> object:
         if type(x) is tuple:
             return tuple(map(as_tokens, x))
-        is_own = isinstance(x, Tensor) and x.ndim == 3
-        return x.reshape(rows, tokens, x.shape[2]) if is_own else x
+        is_own = isinstance(x, Tensor) and x.ndim > 2
+        return x.reshape(rows, tokens, *x.shape[2:]) if is_own else x
 
     state = {path: at(cache, path) for path in paths}
     for path, x in state.items():

@@ -19,7 +19,7 @@ from qfx.engines.wrappers.bound import Bound, Runner
 from qfx.engines.wrappers.tuned import Tuned
 from qfx.errors import EngineFailure, Error
 from qfx.formats.atomic import PathLike
-from qfx.ir.edit import operand, value_of
+from qfx.ir.edit import literal, operand, value_of
 from qfx.ir.numbers import qdq
 from qfx.ir.numbers.grid import Grid
 from qfx.ir.numbers.layers import slow_layers, why_scores_in_float
@@ -147,9 +147,12 @@ class CpuEngine(Engine, Generic[_Program]):
         return why_scores_in_float(attention) or self.why_in_float(attention)
 
     def lacks_kernel(self, layer: Node, grid: Grid) -> str | None:
-        if role_of(layer) == "experts":
+        if role_of(layer) == "experts" and value_of(layer).shape[1] < literal(layer, 3):
             return "experts, and computes all of them for each token"
-        if role_of(layer) not in ("linear", "matmul") or value_of(layer.args[1]).ndim != 2:
+        if (
+            role_of(layer) not in ("linear", "matmul", "experts")
+            or value_of(layer.args[1]).ndim != 2
+        ):
             return "a compressed weight that is not a matrix"
         return why_not_plain(grid)
 

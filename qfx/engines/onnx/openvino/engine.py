@@ -27,7 +27,7 @@ from qfx.engines.wrappers.checked import Attempt
 from qfx.errors import EngineFailure, Error, require, warn
 from qfx.formats.atomic import PathLike
 from qfx.ir.analysis.origin import describe
-from qfx.ir.edit import arguments, operand, readers
+from qfx.ir.edit import arguments, op_of, operand, readers
 from qfx.ir.module import Module
 from qfx.ir.numbers import qdq
 from qfx.ir.numbers.grid import Grid
@@ -37,6 +37,7 @@ from qfx.ir.numbers.layers import (
     known_value,
     quantized_layers,
 )
+from qfx.ir.ops.experts import EXPERTS
 from qfx.ir.roles import role_of
 from qfx.ir.types import Handle
 from qfx.passes.rewrite.join_products import JoinProducts
@@ -45,6 +46,8 @@ from qfx.targets import host_saturates
 _PRECISIONS = {"float32": "f32", "bfloat16": "bf16"}
 _PRODUCTS = ("Convolution", "Deconvolution", "FullyConnected", "MatMul", "Subgraph", "GatherMatmul")
 _LAYERS = ("Convolution", "GroupConvolution", "ConvolutionBackpropData", "MatMul")
+_CHOICES = [getattr(torch.ops.aten, x) for x in ("topk", "sort", "argsort", "argmax")]
+_CHOICES += [EXPERTS.overloadpacket]
 _KEPT_SHAPES = 64
 _contiguous_copies = weakref.WeakValueDictionary[object, torch.Tensor]()
 
@@ -198,7 +201,10 @@ class OpenVINO(CpuEngine["Program"]):
         return cached(*entry, make_and_serialize, restore) if entry else make()
 
     def stateful(self, part: Module, count: int) -> wrappers.Program:
-        """A quantized graph's cache is in float16, if the check finds that harmless."""
+        """A quantized graph's cache is in float16, if the check finds that harmless.
+
+        It cannot tell where rounding may tip a later choice, as of experts.
+        """
 
         def program(**config: object) -> wrappers.Program:
             own = dataclasses.replace(self, config={**config, **self.config})
@@ -208,7 +214,8 @@ class OpenVINO(CpuEngine["Program"]):
         if not self.verify:
             return program()
         attempts = [Attempt(program())]
-        if any(map(qdq.is_qdq, part.graph.nodes)) and not self.precision:
+        chooses = any(op_of(node) in _CHOICES for node in part.graph.nodes)
+        if any(map(qdq.is_qdq, part.graph.nodes)) and not (chooses or self.precision):
             attempts.insert(
                 0, precisions.in_float16(program(KV_CACHE_PRECISION="f16"), part, count)
             )

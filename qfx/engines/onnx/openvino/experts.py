@@ -36,7 +36,7 @@ class Grouping(Following):
     def experts(self, x: Value, weight: Value, chosen: Value, count: int) -> str:
         stored = weight.compressed
         fits = stored.grid.format.integer and stored.grid.format.bits <= 8 if stored else True
-        if not (is_available() and fits and (stored or weight.constant is not None)):
+        if not (is_available() and fits and count > 1 and (stored or weight.constant is not None)):
             raise self.lacks("such experts")
         if chosen.handle not in self._orders:
             self._orders[chosen.handle] = self._sorted(chosen, count)
