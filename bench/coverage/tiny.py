@@ -80,6 +80,8 @@ def _running(cls: Any, config: Any) -> Any:
         # So large that each token depends on the earlier ones, and exact in 8 bits.
         steps = torch.tensor([-1.0, -1.0, 0.0, 2.0])[torch.randint(4, weight.shape)]
         weight.data = steps / (1.5 * min(weight.shape[-1], 64)) ** 0.5
+    for vector in (x for x in model.parameters() if x.ndim == 1):
+        vector.data += 0.05 * torch.rand_like(vector)  # Or a router's scores would often tie.
     model.generation_config.update(eos_token_id=None, pad_token_id=0, forced_eos_token_id=None)
     ids = torch.randint(3, WORDS, (2, WINDOW + 2))
     mask = torch.ones_like(ids).triu()

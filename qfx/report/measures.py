@@ -136,7 +136,7 @@ def plain_name(path: str) -> str:
 
 def is_cache(name: str) -> bool:
     """A cache is no result: what it does to later ones shows in those."""
-    return name.partition(".")[0] in ("past_key_values", "cache", "cross")
+    return name.partition(".")[0] in ("past_key_values", "cache", "cache_params", "cross")
 
 
 def endings(graph: nn.Module) -> dict[str, Ending]:

@@ -131,6 +131,11 @@ def test_a_cache_passes_between_the_engine_and_the_model_and_can_be_copied_and_c
     assert_close(fast(ids[[1, 1, 0], 7:], past_key_values=cache).logits, expected[[1, 1, 0], 7:])
 
 
+def contents(output):
+    """A cache gives its layers' tensors as it is iterated."""
+    return tensors_in([list(x) if isinstance(x, hf.Cache) else x for x in output.values()])
+
+
 @pytest.mark.parametrize("name", ["llama", "whisper"])
 @torch.no_grad()
 def test_a_plain_batch_gives_all_that_the_model_gives(name):
@@ -139,7 +144,7 @@ def test_a_plain_batch_gives_all_that_the_model_gives(name):
     for ours in (graph_of(name), lowered(name)):
         actual = ours(**batch)
         assert (type(actual), list(actual)) == (type(expected), list(expected))
-        assert_close(tensors_in(actual), tensors_in(expected))
+        assert_close(contents(actual), contents(expected))
 
 
 @pytest.mark.parametrize("target", ["cpu", "cpu-w4"])

@@ -107,3 +107,18 @@ def test_a_builder_without_the_later_primitives_declines_only_what_needs_them():
         f"ONNX has no {what}"
         for what in ("tan", "operations on the bits of integers", "sorting", "scatter")
     ]
+
+
+def test_pads_running_extremes_and_searches_take_lengths_that_vary(tmp_path):
+    def ops(x, y):
+        padded = F.pad(x, (y.shape[1] - 4, 1), value=0.5)
+        return [padded, x.cummax(1).values, torch.searchsorted(x.abs().cumsum(1), y)]
+
+    example, free = (torch.randn(2, 6), torch.randn(2, 5)), {"args[0]": [1], "args[1]": [1]}
+    graph = qfx.capture(Function(ops), example, dynamic_shapes=free)
+    qfx.export(graph, path := tmp_path / "a.onnx")
+    session = onnxruntime.InferenceSession(path)
+    for a, b in ((6, 5), (9, 2), (4, 7)):
+        inputs = torch.randn(2, a), 3 * torch.rand(2, b)
+        given = {own.name: x.numpy() for own, x in zip(session.get_inputs(), inputs, strict=True)}
+        torch.testing.assert_close([*map(torch.from_numpy, session.run(None, given))], ops(*inputs))

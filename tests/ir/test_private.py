@@ -87,8 +87,15 @@ def test_a_modules_members_hooks_and_wrapper():
     assert parameters["bias"] is norm.bias and buffers["running_var"] is norm.running_var
     assert not children and private.uncompiled(torch.compile(norm)) is norm
     norm.register_forward_pre_hook(lambda *_: 1 / 0), norm.register_forward_hook(lambda *_: 1 / 0)
+    assert private.has_hooks(norm)
     private.clear_hooks(norm)
-    assert norm(torch.ones(1, 2)).shape == (1, 2)
+    assert norm(torch.ones(1, 2)).shape == (1, 2) and not private.has_hooks(norm)
+
+
+def test_a_compiled_module_tells_its_backend_and_options():
+    compiled = torch.compile(relu := nn.ReLU(), backend="qfx", options={"threads": 1})
+    assert private.backend_of(compiled) == ("qfx", {"threads": 1})
+    assert getattr(compiled, private.WRAPPED) is relu
 
 
 def test_a_graph_its_code_generator_and_its_running_node():

@@ -219,3 +219,27 @@ def test_a_norm_that_updates_its_statistics_is_refused_by_name():
     with pytest.raises(qfx.Error, match=r"instance_norm.* updates its running statistics"):
         qfx.quantize(Function(model, nn.Conv2d(3, 4, 1), norm), torch.randn(2, 3, 4, 4))
     assert not norm.running_mean.any()
+
+
+def test_a_rotation_by_complex_numbers_becomes_real_arithmetic():
+    def rotated(x, angles):
+        turn = torch.polar(torch.ones_like(angles), angles) * 0.5
+        return torch.view_as_real(torch.view_as_complex(x) * turn.unsqueeze(1))
+
+    assert "polar" not in ops_after(P.Canonicalize(), Function(rotated), (3, 4, 2), (4,))
+
+
+def test_a_product_by_a_stack_of_matrices_becomes_experts():
+    model = Function(lambda x, stack: x.transpose(0, 1) @ stack, torch.randn(3, 4, 5))
+    steps = qfx.Pipeline([P.Canonicalize(), P.AsLinear(stacks=True)])
+    assert "experts" in ops_after(steps, model, (3, 4))
+
+
+@pytest.mark.parametrize("target", ["cpu-w8", "cpu-w4"])
+def test_compressed_layers_that_read_one_input_become_one_product(target):
+    layers = [nn.Linear(64, n, bias) for n, bias in ((8, True), (4, True), (6, False))]
+    model, x = Function(lambda x, *layers: [f(x) for f in layers], *layers), torch.randn(3, 64)
+    graph = qfx.quantize(model, x, target=target, effort=0)
+    joined = qfx.Pipeline([P.JoinProducts()])(graph).graph_module
+    assert sum(role_of(node) == "linear" for node in joined.graph.nodes) == 2
+    torch.testing.assert_close(joined(x), graph(x))

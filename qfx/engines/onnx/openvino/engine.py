@@ -262,7 +262,7 @@ class OpenVINO(CpuEngine["Program"]):
         return None
 
     def lacks_kernel(self, layer: Node, grid: Grid) -> str | None:
-        grouped = role_of(layer) == "experts" and experts.is_available()
+        grouped = role_of(layer) == "experts"
         return why_not_plain(grid) if grouped else super().lacks_kernel(layer, grid)
 
     def _why_scores_in_float(self, attention: Node) -> str | None:

@@ -1,8 +1,6 @@
 """Experts as OpenVINO's grouped product, which takes rows in the order of their experts."""
 
-import functools
 import importlib
-import importlib.util
 
 import onnx
 import torch
@@ -13,12 +11,6 @@ from qfx.ir.numbers.compressed import Compressed
 from qfx.ir.types import Handle
 
 _GROUPED = "GroupedProduct"
-
-
-@functools.cache
-def is_available() -> bool:
-    found = importlib.util.find_spec("openvino.opset17")
-    return bool(found) and hasattr(importlib.import_module("openvino.opset17"), "grouped_matmul")
 
 
 def extensions(model: onnx.ModelProto) -> list[Handle]:
@@ -36,7 +28,7 @@ class Grouping(Following):
     def experts(self, x: Value, weight: Value, chosen: Value, count: int) -> str:
         stored = weight.compressed
         fits = stored.grid.format.integer and stored.grid.format.bits <= 8 if stored else True
-        if not (is_available() and fits and count > 1 and (stored or weight.constant is not None)):
+        if not (fits and count > 1 and (stored or weight.constant is not None)):
             raise self.lacks("such experts")
         if chosen.handle not in self._orders:
             self._orders[chosen.handle] = self._sorted(chosen, count)
