@@ -64,7 +64,7 @@ def _cache_readers(model: Anything, batches: Batches) -> dict[str, str]:
     generates = "transformers" in sys.modules and getattr(model, "can_generate", bool)()
     if not generates or next(iter(batches)).kwargs.get("use_cache") is False:
         return {}
-    from qfx.bridges.transformers.stand_ins import takes_cache
+    from qfx.bridges.transformers.recurrence import takes_cache
 
     modules = private.uncompiled(model).named_modules()
     return {path: "It reads the cache" for path, x in modules if path and takes_cache(x)}

@@ -1,6 +1,9 @@
 """Decoders of every kind of state. The oracle is always the model."""
 
 import functools
+import random
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -43,8 +46,24 @@ def test_the_engine_keeps_the_state_and_generates_the_models_tokens(name, tmp_pa
     assert fast.plan.stateful and not fast.plan.stateful.failure
 
 
-@pytest.mark.parametrize("name", census.sample(2))
-def test_some_of_the_census_come_through_whole(name):
+def test_layers_may_share_a_state_that_does_not_start_at_zero(tmp_path):
+    model = tiny.decoder("rwkv")
+    model.rwkv.blocks[0].attention.time_first.fill_(-120)  # From zeros, this would give 0 / 0.
+    fast, ids = lowered(model, tmp_path), tokens(3, 23)["input_ids"]
+    torch.testing.assert_close(fast(ids).logits, model(ids).logits, atol=1e-3, rtol=1e-3)
+    # The library's own step mixes the rows of a batch.
+    expected = [generated(model, {"input_ids": row[None]})[0] for row in ids]
+    assert generated(fast, {"input_ids": ids}) == expected
+    assert fast.plan.stateful and not fast.plan.stateful.failure
+
+
+def listed_as_whole():
+    page = (Path(__file__).parents[2] / "docs" / "models.md").read_text("utf-8")
+    return sorted({*re.findall(r"[\w-]+", page.partition("## Whole")[2])} & {*tiny.names()})
+
+
+@pytest.mark.parametrize("name", random.Random(0).sample(listed_as_whole(), 2))
+def test_some_that_the_docs_list_come_through_whole(name):
     assert census.through_qfx(model_of(name)) == census.Outcome("whole")
 
 

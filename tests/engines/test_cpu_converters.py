@@ -2,10 +2,13 @@ import pytest
 import torch
 
 import qfx
+from bench.coverage import tiny
 from qfx.converters.table import CONVERTERS, dry_run
 from qfx.engines import Lowered
 from qfx.engines.plan import specialize
+from tests.bridges.language_models import tokens
 from tests.converters import harness
+from tests.models import Experts
 from tests.testing.engines import NO_KERNEL, DynamicOnnxRuntime, DynamicOpenVINO
 
 ENGINES = ["openvino", "onnxruntime"]
@@ -35,6 +38,8 @@ def test_the_cases_use_every_converter(monkeypatch):
     """By overload, and only where the converter runs: a node that is folded does not count."""
     graphs = [qfx.lower(harness.captured(name)).graph for name in harness.EVERY]
     graphs += [harness.quantized("linear", x) for x in ("cpu", "cpu-dynamic", "tensorrt-fp8")]
+    recurrent = qfx.capture(tiny.decoder("mamba"), tokens())
+    graphs += [qfx.lower(x).graph for x in (recurrent, qfx.capture(Experts(), torch.ones(3, 64)))]
     unused = set(CONVERTERS)
 
     def counted(op, convert):

@@ -140,7 +140,8 @@ def test_a_graph_with_int8_scores_is_saved_and_exported(tmp_path):
 
 @pytest.mark.parametrize("name", ["plain", "masked"])
 def test_opened_attention_finds_its_peaks_in_one_pass(name):
-    graph = qfx.quantize(attention(ATTENTION[name]), x := tokens(), target="cpu-avx2", effort=0)
+    target = dataclasses.replace(qfx.get_target("cpu-avx2"), attention="open")
+    graph = qfx.quantize(attention(ATTENTION[name]), x := tokens(), target=target, effort=0)
     assert_engine_agrees(graph, [x], engine=DynamicOpenVINO(), strict=True)
     (fast := qfx.lower(graph, strict=True))(x)
     assert sqnr(graph(x), fast(x)) > 35

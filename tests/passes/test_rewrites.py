@@ -105,7 +105,8 @@ def test_attention_is_quantized_where_it_is_much_of_the_work_and_stays_accurate(
     model = Function(lambda x, f: f(x, x, x, need_weights=False)[0], attention).eval()
     x = torch.randn(2, length, 64)
     x[:, 0] *= 4  # A few sharp rows, beside many whose weights are all near 1 / length.
-    graph = qfx.quantize(model, x, target="cpu-avx2", effort=0)
+    target = dataclasses.replace(qfx.get_target("cpu-avx2"), attention="open")
+    graph = qfx.quantize(model, x, target=target, effort=0)
     assert (qfx.inspect(graph).int8_share == 1) == opened
     assert sqnr(model(x)[:, 1:], graph(x)[:, 1:]) > 15
 

@@ -29,11 +29,13 @@ class Form:
     Attributes:
         growth: For each tensor, the axis that has an entry for each token, if any.
         windowed: The tensors of which only the last `window` tokens are read.
+        starts: What each tensor is filled with at first, unless they are all zeros.
     """
 
     growth: Sequence[int | None]
     windowed: Sequence[int]
     window: int
+    starts: Sequence[float] = ()
 
     def kept(self, count: int) -> int:
         """Old tokens are dropped many at a time, since that takes a copy of the cache."""

@@ -76,7 +76,7 @@ class Decoder(Model):
             raise Error(f"Pass {self.ids}, as a tensor of shape (batch, tokens) with some tokens.")
         past = self._past(theirs)
         if past is None:
-            past = Past(Cache(_empty(signature.inputs[i], ids) for i, _ in signature.state), 0, 0)
+            past = Past(Cache(self._first_state(signature, ids)), 0, 0)
         past, (rows, new), old = past.trimmed(self.facts.form), ids.shape[:2], past.seen
         self.check_length(self.ids, old + new)
         ids = ids if self.rank == 2 else ids.new_ones(rows, new, dtype=torch.long)
@@ -102,6 +102,12 @@ class Decoder(Model):
         if KEPT in signature.arguments and not isinstance(kept := own.get(KEPT, 0), Tensor):
             own[KEPT] = torch.arange(max(new - kept, 0) if kept else 0, new, device=ids.device)
         return own
+
+    def _first_state(self, signature: Signature, ids: Tensor) -> list[Tensor]:
+        state = [_empty(signature.inputs[i], ids) for i, _ in signature.state]
+        for x, value in zip(state, self.facts.form.starts if self.facts.form else (), strict=False):
+            x.fill_(value)
+        return state
 
     def by_row(self, positions: Tensor, rows: int) -> Tensor:
         """Positions in several planes, as in pictures, have those last. Text lies alike in each."""

@@ -4,14 +4,12 @@ import contextlib
 import copy
 import functools
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from qfx.bridges.transformers.layouts import Path, at, parts_of, put, state_in
-from qfx.capturing import loops
 from qfx.capturing.model import lock
 from qfx.ir import private
 from qfx.ir.ops.experts import EXPERTS
@@ -76,74 +74,3 @@ def _rotary(module: Anything, own: Function, *args: object, **kwargs: object) ->
         buffers[f"{prefix}inv_freq"] = made[0]
         twin.rope_type = "default" if layer is None else {layer: "default"}
     return type(module).forward(twin, *args, **kwargs)
-
-
-def recurrent(
-    model: nn.Module, cache: object, fixed: Sequence[Path], step: Function
-) -> dict[nn.Module, Function]:
-    """The modules that change these tensors of the cache during `step`, each as a loop.
-
-    A short convolution has state too, but needs no loop.
-    """
-    before, writers = dict[nn.Module, dict[Path, Tensor]](), dict[Path, nn.Module]()
-
-    def note(module: nn.Module, *_: object) -> None:
-        before[module] = {path: x.clone() for path, x in state_in(cache).items() if path in fixed}
-
-    def compare(module: nn.Module, *_: object) -> None:
-        for path, old in before.pop(module).items():
-            if not torch.equal(old, at(cache, path)):
-                writers.setdefault(path, module)
-
-    with contextlib.ExitStack() as hooks:
-        for module in (x for x in model.modules() if fixed and takes_cache(x)):
-            hooks.enter_context(module.register_forward_pre_hook(note))
-            hooks.enter_context(module.register_forward_hook(compare))
-        if fixed:
-            step()
-    looping = {module for path, module in writers.items() if "conv" not in str(path)}
-    return {
-        module: functools.partial(
-            _token_by_token,
-            type(cache),
-            [p for p, x in writers.items() if x in {*module.modules()}],
-        )
-        for module in looping
-    }
-
-
-def takes_cache(module: nn.Module) -> bool:
-    names = inspect.signature(module.forward).parameters
-    return any("cache" in name or "past" in name or name == "state" for name in names)
-
-
-def _token_by_token(
-    kind: type, paths: Sequence[Path], own: Function, *args: object, **kwargs: object
-) -> object:
-    given = [*args, *kwargs.values()]
-    cache = next(x for x in given if type(x) is kind and parts_of(x))
-    rows, tokens = next(x for x in given if isinstance(x, Tensor) and x.ndim == 3).shape[:2]
-
-    def as_rows(x: Anything) -> object:
-        if type(x) is tuple:
-            return tuple(map(as_rows, x))
-        if not (isinstance(x, Tensor) and x.ndim in (2, 3)):
-            return x
-        new = (
-            x if str(x.shape[1]) == str(tokens) else x[:, -tokens:]
-        )  # A mask has the old ones too.
-        return new.expand(rows, tokens, *x.shape[2:]).flatten(0, 1)[:, None]
-
-    def as_tokens(x: Anything) -> object:
-        if type(x) is tuple:
-            return tuple(map(as_tokens, x))
-        is_own = isinstance(x, Tensor) and x.ndim > 2
-        return x.reshape(rows, tokens, *x.shape[2:]) if is_own else x
-
-    state = {path: at(cache, path) for path in paths}
-    for path, x in state.items():
-        put(cache, path, loops.BEFORE(x, tokens))
-    result = own(*map(as_rows, args), **{name: as_rows(x) for name, x in kwargs.items()})
-    for path, x in state.items():
-        put(cache, path, loops.AFTER(x, at(cache, path)))
-    return as_tokens(result)

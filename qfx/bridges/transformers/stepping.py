@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim
 
-from qfx.bridges.transformers import caches, defaults, stand_ins
+from qfx.bridges.transformers import caches, defaults, recurrence, stand_ins
 from qfx.bridges.transformers.decoder import CACHE, KEPT, PAST_MASK, WINDOW_MASK, Decoder
 from qfx.bridges.transformers.defaults import own_model
 from qfx.bridges.transformers.facts import Facts
@@ -55,7 +55,9 @@ class Stepping:
         if not layout.is_plain:
             windowed = [i for i, path in enumerate(layout.growth) if path in layout.windows]
             window = max(layout.windows.values(), default=0)
-            facts.form = caches.Form(list(layout.growth.values()), windowed, window)
+            first = functools.partial(self._called, self._tokens(1, PAST))
+            starts = recurrence.starts(model, type(layout.cache), list(layout.growth), first)
+            facts.form = caches.Form(list(layout.growth.values()), windowed, window, starts)
         prefix = kind.ids.removesuffix("input_ids") if kind.rank == 2 else ""
         probe = (
             given if kind.rank == 2 else {"input_ids": torch.arange(2, 8).to(model.device)[None]}
@@ -94,7 +96,7 @@ class Stepping:
         cache = layout.holding(layout.example(2), PAST)
         given = self._tokens(2, 1, PAST) | {self._name: self.interface.wrap(cache)}
         fixed = [path for path, axis in layout.growth.items() if axis is None]
-        loops = stand_ins.recurrent(model, cache, fixed, functools.partial(self._called, given))
+        loops = recurrence.stand_ins(model, cache, fixed, functools.partial(self._called, given))
         with stand_ins.standing_in(loops):
             axes = axes_of(model, call, free)
             graph = capturing.capture(model, call, axes, batch=False, invoke=self._step)
