@@ -115,7 +115,7 @@ def _for_compressed_weights(form: Form) -> list[Rung]:
 def _for_experts(form: Form) -> list[Rung]:
     """A tile works once for each expert among its rows, so it has about as many as one gets."""
     depth = 128 // form.operand.itemsize
-    many, some = Tile(64, 64, depth, 4, 2), Tile(16, 32, 2 * depth, 4, 2)
+    many, some = Tile(64, 64, depth, 4, 2), Tile(16, 32, depth, 4, 2)
     return [
         Rung(many, 0, 48 * form.groups),
         Rung(some, 0, 4 * form.groups),

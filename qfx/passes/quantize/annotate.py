@@ -10,7 +10,7 @@ from torch.fx import GraphModule, Node
 from qfx.errors import Error
 from qfx.ir.analysis.masks import masked_scores
 from qfx.ir.analysis.origin import Pattern
-from qfx.ir.edit import constant_of, is_float, nodes_in, operand, readers, value_of
+from qfx.ir.edit import constant_of, is_float, literal, nodes_in, operand, readers, value_of
 from qfx.ir.module import Module
 from qfx.ir.numbers.annotations import annotate_for_target, annotation_of, reason_of, set_reason
 from qfx.ir.numbers.layers import why_scores_in_float
@@ -178,7 +178,7 @@ def _obstacle(node: Node, target: Target) -> str | None:
         if target.activation is None:
             return "it has no constant weight, and only weights are quantized"
         return "its weight is computed, and dynamic quantization calibrates nothing"
-    if not target.activation and node.target is _CONV1D and value_of(node.args[1]).shape[1] == 1:
+    if not target.activation and _is_short_conv(node):
         return "it has too few weights to gain from compressing them"
     if role_of(node) == "batch_norm" and value_of(node).ndim < 4 and not target.rules.batch_norm_1d:
         return "the FX flow leaves BatchNorm1d in float"
@@ -187,6 +187,12 @@ def _obstacle(node: Node, target: Target) -> str | None:
         if constant is not None and role_of(node) not in WEIGHTED and not constant.isfinite().all():
             return "a constant operand is not finite"
     return None
+
+
+def _is_short_conv(node: Node) -> bool:
+    """A depthwise Conv1d between linear layers, as in a recurrent language model."""
+    depthwise = node.target is _CONV1D and value_of(node.args[1]).shape[1] == 1 < literal(node, 6)
+    return depthwise and any(role_of(x) == "linear" for x in node.graph.nodes)
 
 
 def _takes_token_scales(node: Node) -> bool:

@@ -65,7 +65,7 @@ with torch.random.fork_rng():
         "depthwise_7": (nn.Conv2d(32, 32, 7, 1, 3, groups=32), (32, 8, 9)),
         "depthwise_line": (nn.Conv1d(7, 7, 5, 1, 4, 2, groups=7), (7, 21)),
         "depthwise_sparse": (nn.Conv1d(8, 8, 3, 5, 300, 256, groups=8), (8, 400)),
-        "depthwise_wide": (nn.Conv2d(8, 8, (1, 70), groups=8), (8, 1, 75)),
+        "depthwise_wide": (nn.Conv1d(8, 8, 70, groups=8), (8, 75)),
         "depthwise_volume": (nn.Conv3d(8, 8, 3, 1, 1, groups=8), (8, 3, 4, 5)),
         "doubling": (_then(nn.ConvTranspose2d(32, 16, 2, 2), nn.ReLU()), (32, 5, 4)),
         "overlapping": (_then(nn.ConvTranspose2d(16, 8, (4, 3), (2, 3), (1, 0), (0, 2), 2, dilation=(1, 2)), nn.Mish()), (16, 5, 4)),
