@@ -11,7 +11,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 from torch.utils.data import Dataset
 
-from qfx.bridges import parts
+from qfx.bridges import folders, parts
 from qfx.bridges.entry import AnyQuantizer, capture_of, resolve, with_interface, with_marks
 from qfx.capturing import autocast, varying
 from qfx.capturing import model as capturing
@@ -261,8 +261,18 @@ def lower(
 
 
 @autocast.only({})
-def export(graph: GraphModule | Lowered, path: PathLike, **options: object) -> None:
-    """Write a graph in an engine's own format or in PyTorch's, as the file's suffix chooses."""
+def export(
+    graph: GraphModule | Lowered, path: PathLike, *, format: str | None = None, **options: object
+) -> None:
+    """Write a graph in an engine's own format or in PyTorch's, as the file's suffix chooses.
+
+    Args:
+        format: For a model of transformers, a folder in place of a file: "compressed-tensors",
+            "openvino-genai" or "onnxruntime-genai". Each takes a `tokenizer`, and `verify`.
+    """
+    if format is not None:
+        write = folders.writer(format, options)
+        return write(_for_engines(shared_copy(adopt(_graph_of(graph), "export"))), path)
     exporter = get_exporter(Path(path), options)
     check_writable(path)
     plain = for_plain_calls(adopt(_graph_of(graph), "export"))
@@ -298,10 +308,14 @@ def load(path: PathLike, model: nn.Module) -> Module | Partial: ...
 def load(path: PathLike, model: nn.Module | None = None) -> Module | Partial:
     """Open a `.qfx` file on the CPU, and map its large tensors. No code from the file is run.
 
+    A folder with a compressed-tensors checkpoint opens too, as a graph with its weights packed.
+
     Args:
         model: The float model, if it was quantized in parts. The result is a copy of it, on its
             device, that calls the file's graphs.
     """
+    if model is None and Path(path, "config.json").is_file():
+        return folders.load(Path(path))
     loaded = parts_file.load(
         path, None if model is None else capturing.check_model(model), parts.rebuild
     )

@@ -8,7 +8,8 @@ import torch
 
 from qfx.errors import Error
 from qfx.ir import private
-from qfx.ir.numbers.formats import INT4, UINT4
+from qfx.ir.numbers.float4 import MXFP4, NVFP4
+from qfx.ir.numbers.formats import FLOAT4, INT4, UINT4
 from qfx.ir.numbers.spec import Spec
 from qfx.ir.numbers.target import Repair, Target
 from qfx.ir.roles import ROLES
@@ -102,6 +103,14 @@ def _float8(name: str, int8: Target, dtype: torch.dtype) -> Target:
     )
 
 
+def _float4(name: str, block: int) -> Target:
+    return dataclasses.replace(
+        _float8(name, _TENSORRT, torch.float8_e4m3fn),
+        activation=Spec(dtype=FLOAT4, block_size=block, dynamic=True),
+        weight=Spec(dtype=FLOAT4, block_size=block, observer="search"),
+    )
+
+
 PRESETS = {
     target.name: target
     for target in (
@@ -158,6 +167,8 @@ PRESETS = {
         _weights_only("tensorrt-w4", "tensorrt", _SYMMETRIC_BLOCKS),  # It has no zero points.
         _float8("migraphx-fp8", _MIGRAPHX, torch.float8_e4m3fn),
         _float8("tensorrt-fp8", _TENSORRT, torch.float8_e4m3fn),
+        _float4("nvfp4", NVFP4),
+        _float4("mxfp4", MXFP4),
         Target(
             name="qnnpack",
             activation=Spec(observer="histogram", eps=2**-12),

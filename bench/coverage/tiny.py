@@ -93,7 +93,8 @@ def _running(cls: Any, config: Any) -> Any:
 
 def _small(config: Any, sizes: dict[str, int]) -> Any:
     fields = (field.name for field in dataclasses.fields(config))
-    given = {name: vars(config)[name] for name in fields if name in vars(config)}
+    stored = {name: config.attribute_map.get(name, name) for name in fields}
+    given = {name: vars(config)[key] for name, key in stored.items() if key in vars(config)}
     count = next((n for name, n in given.items() if re.fullmatch(_LAYERS, name)), None)
     lists = {k: x for k, x in given.items() if isinstance(x, list | tuple) and len(x) == count}
     kept = _one_of_each_kind([x for x in lists.values() if isinstance(x[0], str)])

@@ -15,6 +15,7 @@ if __name__ == "__main__":
         num_hidden_layers=8,
         num_attention_heads=8,
         num_key_value_heads=2,
+        head_dim=64,
         num_experts=32,
         num_experts_per_tok=4,
         moe_intermediate_size=512,

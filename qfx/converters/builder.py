@@ -133,6 +133,10 @@ class Builder(Generic[H, N]):
         """Quantize to uint8 over the range of `x` itself, widened to hold zero, and dequantize."""
         raise self.lacks("dynamic quantization")
 
+    def round_to_float4(self, x: Value, global_scale: float | None) -> H:
+        """Quantize each block of the last axis to NVFP4, or with None to MXFP4, and dequantize."""
+        raise self.lacks("FP4")
+
     def cast(self, x: Value, dtype: torch.dtype) -> H:
         """Convert to a dtype that is never bool. Floats truncate towards zero."""
         raise self.lacks("cast")

@@ -115,11 +115,15 @@ class _Trial:
         def probed(call: Call, result: object) -> Tensor:
             return agreement.probed(call, result, generator)
 
+        def each(chosen: Mapping[Node, Repair]) -> dict[Node, Repair]:
+            pairs = ((op, x) for first, x in chosen.items() for op in options.together(first))
+            return {op: repair for op, repair in pairs if op in specs}
+
         def suffice(chosen: Mapping[Node, Repair]) -> bool:
-            score = self.worst({op: specs[op][repair] for op, repair in chosen.items()})
+            score = self.worst({op: specs[op][repair] for op, repair in each(chosen).items()})
             return score is None or score.strain <= aim
 
         moves = options.moves(blame(self._simulation, self.held_out.calls, specs, probed))
-        chosen = fewest(list(moves), suffice)
+        chosen = each(fewest(list(moves), suffice))
         del self._simulation  # With the weights that it kept.
         return {op.name: repair for op, repair in chosen.items()}

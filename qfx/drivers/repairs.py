@@ -1,6 +1,7 @@
 """Choosing the fewest and cheapest changes to layers that bring a graph's error down."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ from torch.fx import Node
 
 from qfx.drivers.blame import Blame
 from qfx.drivers.simulation import Simulation, Specs
+from qfx.ir.analysis.served import is_served, may_have_bias, siblings
 from qfx.ir.analysis.shapes import example_shape
 from qfx.ir.edit import operand, value_of
 from qfx.ir.numbers.spec import Spec
@@ -48,9 +50,10 @@ class Options:
             return {Repair.FLOAT: Specs()}
         weight, given = observers[stored].spec, observers.get(operand(op))
         activation = given.spec if given and not is_lookup(op) else None
-        corrects = role_of(op) == "linear" and value_of(stored).ndim == 2
+        corrects = role_of(op) == "linear" and value_of(stored).ndim == 2 and may_have_bias(op)
         if wider := weight.widened():
-            found[Repair.WIDER] = Specs(activation, wider)
+            blocks = activation and activation.in_dynamic_blocks and activation.widened()
+            found[Repair.WIDER] = Specs(blocks or activation, wider)
         elif (
             not activation
             and corrects
@@ -73,11 +76,25 @@ class Options:
         """For one token at a time, finding its scale takes longer than the int8 kernel saves."""
         return self.target.on_cpu and bool(self.simulation.graph.signature.state)
 
+    def together(self, op: Node) -> list[Node]:
+        """Servers run these ops as one, so they get one repair."""
+        return self._groups.get(op, [op])
+
+    @functools.cached_property
+    def _groups(self) -> dict[Node, list[Node]]:
+        graph = self.simulation.graph
+        experts = [op for op in self.simulation.ops if role_of(op) == "experts"]
+        groups = [*siblings(graph.graph), experts] if is_served(graph) else []
+        return {op: ops for ops in groups for op in ops if op in self.simulation.ops}
+
     def moves(self, blames: Mapping[Node, Blame]) -> Iterator[Move]:
         """In the order of the error that each removes for its cost."""
-        work = {op: multiply_adds(op, example_shape) for op in blames}
+        groups = [[op for op in self.together(first) if op in blames] for first in blames]
+        groups = list({ops[0]: ops for ops in groups}.values())
+        work = {ops[0]: sum(multiply_adds(op, example_shape) for op in ops) for ops in groups}
         total = max(sum(work.values()), 1)
-        sizes = {op: self._weights_of(op) for op in blames}
+        sizes = {ops[0]: sum(map(self._weights_of, ops)) for ops in groups}
+        blames = {ops[0]: _summed([blames[op] for op in ops]) for ops in groups}
         size = max(sum(sizes.values()), 1)
         chains = [
             (gain, index, Move(op, repair))
@@ -110,6 +127,11 @@ class Options:
                 return
             yield gains[now], now
             later = later[later.index(now) + 1 :]
+
+
+def _summed(blames: list[Blame]) -> Blame:
+    shared = (key for key in blames[0] if all(key in one for one in blames))
+    return {key: sum(one[key] for one in blames) for key in shared}
 
 
 def _along(spec: Spec, own: Spec) -> Spec:

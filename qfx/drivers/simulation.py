@@ -11,6 +11,7 @@ from torch.fx import Node
 from qfx.data.calls import Call
 from qfx.ir.edit import constant_of, is_mutation, nodes_in, operand
 from qfx.ir.module import Module
+from qfx.ir.numbers import float4
 from qfx.ir.numbers.annotations import reason_of
 from qfx.ir.numbers.grid import Grid
 from qfx.ir.numbers.reasons import SMOOTHING
@@ -142,6 +143,8 @@ class Simulation:
         observer = self.observers[call]
         if spec.per_token:
             return per_token.fake_quantize(x, spec, op).to(x.dtype)
+        if spec.in_dynamic_blocks:
+            return float4.rounded(x, observer.global_scale())
         if spec.dynamic or spec != observer.spec:
             values = by_scale(x.float(), spec)
             grid = Grid.for_spec(spec, *qparams(spec, values.amin(-1), values.amax(-1)))

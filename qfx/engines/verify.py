@@ -18,7 +18,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from qfx.engines.reference import run
 from qfx.ir.edit import arguments, constant_of, is_float, results_of, value_of
-from qfx.ir.numbers import fused, qdq
+from qfx.ir.numbers import float4, fused, qdq
 from qfx.ir.numbers.grid import Grid
 from qfx.ir.roles import is_product, role_of
 from qfx.ir.types import Function, Runtime
@@ -127,6 +127,8 @@ def _quantizes_activation(node: Node) -> bool:
 
 
 def _rounds(node: Node) -> bool:
+    if node.target is float4.ROUND:
+        return True
     return value_of(node).itemsize == 1 if fused.is_fused(node) else _quantizes_activation(node)
 
 
@@ -136,6 +138,8 @@ class _Unrounded:
     met_nan = False
 
     def __call__(self, node: Node, args: Sequence[Runtime], compute: Function) -> object:
+        if node.target is float4.ROUND:
+            return args[0]
         if _quantizes_activation(node):
             x, *parameters = args
             self.met_nan |= bool(x.isnan().any())
@@ -166,6 +170,8 @@ class _Dithered:
             step = grid.over(x.shape)[0].to(x.device) if grid.format.integer else x.abs() / 8
             steps = self._noise(x.new_empty(())) / 64 if self.together else self._noise(x) / 8
             return compute(x.float() + steps * step, *parameters)
+        if node.target is float4.ROUND:
+            return compute(args[0] * (1 + self._noise(args[0]) / 64).to(args[0].dtype), args[1])
         if fused.is_fused(node) and _rounds(node):  # Its Q cannot be reached, but its scales can.
             at = list(arguments(node)).index("channels")
             moved = args[at] * (1 + self._noise(args[at]) / 256)

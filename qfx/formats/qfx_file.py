@@ -94,7 +94,13 @@ def serialize(graph: Module, tensors: dict[str, torch.Tensor]) -> codec.Json:
     state, interface = State(graph), graph.signature.interface
     notes = interface.noted(state.notes) if interface else state.notes
     facts = [graph.signature, state.target, state.modules, notes]
-    return {"nodes": entries, "facts": codec.encode(facts, {})}
+    document = {"nodes": entries, "facts": codec.encode(facts, {})}
+    if state.parameters is not None:
+        document["parameters"] = names = {}
+        for name, tensor in state.parameters.items():
+            names[name] = key = str(len(tensors))
+            tensors[key] = tensor.contiguous()
+    return document
 
 
 @contextlib.contextmanager
@@ -199,6 +205,8 @@ def _build(document: codec.Json, tensors: dict[str, torch.Tensor]) -> Module:
     limits.check_conditions(signature.conditions)
     state = State(module)
     state.target, state.modules, state.notes = target, modules, notes
+    if "parameters" in document:
+        state.parameters = {str(k): tensors[x].clone() for k, x in document["parameters"].items()}
     _keep_scales_in_float32(module)
     graph.set_codegen(SignatureCodeGen(signature))
     graph.lint()

@@ -3,6 +3,8 @@
 import copy
 from collections.abc import Callable, Mapping
 
+from typing import NoReturn
+
 import torch
 from torch import Tensor, nn
 
@@ -65,6 +67,10 @@ class Partial(nn.Module):
         model = private.members_of(self)[2].get("model") if name not in vars(self) else None
         settings = name.endswith("config") and hasattr(model, name)
         setattr(model, name, value) if settings else super().__setattr__(name, value)
+
+    def save_pretrained(self, *_: object, **__: object) -> NoReturn:
+        """The model's own would write weights that the graphs have replaced."""
+        raise Error("A model in parts cannot be written as a checkpoint. Use `qfx.save`.")
 
     def map(self, function: Callable[[nn.Module], nn.Module]) -> "Partial":
         """A copy with `function(part)` in place of each part."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Generic, TypeVar, cast
 
+from torch import Tensor
 from torch.fx import GraphModule
 
 from qfx.ir.numbers.target import Repair, Rules, Target
@@ -34,6 +35,8 @@ class State:
         target: What it was annotated for. None for a float graph, and for another tool's.
         modules: From the path of each of the model's modules to its class and bases, by name.
         notes: Plain facts that `save` keeps, such as how the command preprocesses images.
+        parameters: For a model of transformers, its small tensors under their own names, from
+            which the graph may hold only what was computed. A checkpoint needs them.
         canonical: Whether `Canonicalize` has run.
         observed: Whether it holds observers.
         settles: Whether a pass may leave a weight as a `Quotient`, for a recipe to settle.
@@ -45,6 +48,7 @@ class State:
     target = _Field[Target | None](None)
     modules = _Field[Mapping[str, tuple[str, ...]]]({})
     notes = _Field[Mapping[str, object]]({})
+    parameters = _Field[Mapping[str, Tensor] | None](None)
     canonical = _Field(False)
     observed = _Field(False)
     settles = _Field(False)

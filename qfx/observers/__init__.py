@@ -24,7 +24,7 @@ OBSERVERS: dict[str, type[Observer]] = {
 
 def make_observer(spec: Spec) -> Observer:
     if spec.dynamic:
-        return Dynamic(spec)
+        return MinMax(spec) if spec.has_global_scale else Dynamic(spec)
     if callable(spec.observer):
         return Foreign(spec, spec.observer())
     if spec.observer not in OBSERVERS:

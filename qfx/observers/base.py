@@ -6,7 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from qfx.errors import Error
+from qfx.ir.numbers import float4
 from qfx.ir.numbers.compressed import Compressed
+from qfx.ir.numbers.formats import FLOAT4
 from qfx.ir.numbers.grid import Grid
 from qfx.ir.numbers.spec import Spec
 
@@ -24,13 +26,18 @@ class Seen(enum.IntEnum):
     VALUES = 3
 
 
-def qparams(spec: Spec, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+def qparams(spec: Spec, low: Tensor, high: Tensor, global_scale: float | None = None) -> tuple[Tensor, Tensor]:
     """The scale and zero point that cover `low` to `high`, and represent zero exactly.
 
     The float32 steps are in the order of PyTorch's observers, so that the results are equal.
     """
     low, high = low.clamp(max=0), high.clamp(min=0)
     steps = spec.qmax - spec.qmin
+    if spec.dtype == FLOAT4:
+        peaks = torch.maximum(-low, high)
+        if spec.has_global_scale and global_scale is None:
+            global_scale = float4.global_scale_for(peaks.max())
+        return float4.scales(peaks, global_scale), torch.zeros_like(peaks, dtype=torch.int64)
     if spec.symmetric:
         scale = _storable(spec, torch.maximum(-low, high) / (steps / 2))
         middle = 0 if spec.format.signed else (spec.qmin + spec.qmax + 1) // 2
@@ -74,6 +81,7 @@ class Observer(nn.Module):
         self.calls_per_batch = 1
         self.calls = 0
         self.frozen = False
+        self.shared_peak = 0.0  # That of the weights with which it has one global scale.
         self.rounded: tuple[str, Compressed] | None = None
         self.shifts: dict[str, Tensor] = {}  # What recovery added to the biases of its layers.
         self._seen: dict[int, Seen] = {}
@@ -166,10 +174,19 @@ class Observer(nn.Module):
         if not self.calls:
             raise Error(f"The observer of {self.watching} has seen no data. Calibrate it first.")
         empty = bool((self.low > self.high).any())
-        return qparams(self.spec, *((self.low, self.high) if empty else self.range()))
+        ends = (self.low, self.high) if empty else self.range()
+        return qparams(self.spec, *ends, self.global_scale())
+
+    def peak(self) -> Tensor:
+        return torch.maximum(-self.low, self.high).max().clamp(min=self.shared_peak)
+
+    def global_scale(self) -> float | None:
+        """An activation's leaves room for twice what was seen, at no cost in precision."""
+        room = 2 if self.spec.dynamic else 1
+        return float4.global_scale_for(room * self.peak()) if self.spec.has_global_scale else None
 
     def grid(self) -> Grid:
-        return Grid.for_spec(self.spec, *self.calculate_qparams())
+        return Grid.for_spec(self.spec, *self.calculate_qparams(), self.global_scale())
 
     def extra_repr(self) -> str:
         return f"low={self.low.min():.4g}, high={self.high.max():.4g}"

@@ -20,7 +20,7 @@ from qfx.ir.analysis.shapes import example_shape
 from qfx.ir.analysis.work import bodies_of, is_unknown
 from qfx.ir.edit import nodes_in, operand, value_of
 from qfx.ir.module import device_of
-from qfx.ir.numbers import fused, qdq
+from qfx.ir.numbers import float4, fused, qdq
 from qfx.ir.numbers.annotations import reason_of
 from qfx.ir.numbers.formats import format_of
 from qfx.ir.numbers.layers import has_quantized_scores, is_compressed_layer
@@ -288,6 +288,8 @@ def _layer(node: Node, slow: str | None) -> Layer:
         formats = [qdq.format_in(x) for x in nodes_in(operands) if qdq.is_dequantize(x)]
         widest = max(formats, key=lambda number: number.bits)
         precision = f"{formats[-1].name} weights" if is_compressed_layer(node) else widest.name
+        if getattr(operands[0], "target", None) is float4.ROUND:
+            precision = float4.VALUES.name
     elif node.target is fused.LAYER and not slow:
         precision = _fused_precision(node)
     elif is_unknown(node):

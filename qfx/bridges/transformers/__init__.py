@@ -146,7 +146,19 @@ def _finished(
     own = {"kind": type(interface).__name__, "plain": interface.plain}
     data = {**own, "padding": list(map(tuple, padding)), **interface.facts.to_data()}
     State(graph).notes = {**State(graph).notes, NOTE: data}
+    State(graph).parameters = _small_tensors(own_model(model))
     return graph
+
+
+def _small_tensors(model: Anything) -> dict[str, Tensor]:
+    """A checkpoint gets the others, such as layers' weights, from the ops that read them."""
+    found = model.state_dict()
+    most = max(sum(x.numel() for x in found.values()) // 200, 4096)
+    return {
+        name: x.cpu().clone(memory_format=torch.contiguous_format)
+        for name, x in found.items()
+        if x.ndim < 2 or (x.numel() <= most and not name.endswith((".weight", "_proj")))
+    }
 
 
 def _again(model: Module, given: dict[str, object], free: Free) -> Module:
@@ -166,4 +178,5 @@ def _again(model: Module, given: dict[str, object], free: Free) -> Module:
     graph = capturing.capture(bare, call, axes_of(bare, call, {**dynamic, **free}), batch=False)
     graph.change_signature(interface=signature.interface)
     State(graph).notes = {NOTE: State(model).notes[NOTE]}
+    State(graph).parameters = State(model).parameters
     return graph

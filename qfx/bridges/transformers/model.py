@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import inspect
 from collections.abc import Mapping
 
@@ -12,7 +13,7 @@ from qfx.bridges import NOTE
 from qfx.bridges.transformers import caches, losses, threads
 from qfx.bridges.transformers.defaults import RULES, USUAL, padding_token
 from qfx.bridges.transformers.facts import SETTINGS, Facts
-from qfx.errors import Error
+from qfx.errors import Error, require
 from qfx.ir import private
 from qfx.ir.calls.cache import Cache
 from qfx.ir.calls.interface import Interface, Padding
@@ -112,6 +113,8 @@ class Model(Interface):
                 return next(x.dtype for x in values if torch.is_tensor(x) and x.is_floating_point())
             case "generate" if self.facts.cls.can_generate():
                 return threads.released_after()(self.generator(module))
+            case "save_pretrained":
+                return functools.partial(self._save_pretrained, module)
             case "_supports_logits_to_keep" | "_is_stateful":  # Asked of an assistant.
                 return getattr(
                     self.shell(module, module, set(graph_of(module).signature.arguments)), name
@@ -119,6 +122,12 @@ class Model(Interface):
             case _ if name in _OF_THE_CLASS.split():
                 return getattr(self.facts.cls, name)
         raise AttributeError(f"qfx's {self.name} has no attribute {name!r}")
+
+    def _save_pretrained(self, module: Anything, *args: Anything, **options: Anything) -> None:
+        require("compressed_tensors", "save_pretrained", "compressed-tensors")
+        from qfx.bridges.checkpoints.write import save_pretrained
+
+        save_pretrained(graph_of(module), self.facts, module.dtype, *args, **options)
 
     def assign(self, name: str, value: object) -> bool:
         if name in SETTINGS:

@@ -123,7 +123,7 @@ def _token_by_token(
     def as_tokens(x: Anything) -> object:
         if type(x) is tuple:
             return tuple(map(as_tokens, x))
-        is_own = isinstance(x, Tensor) and x.ndim > 2
+        is_own = isinstance(x, Tensor) and x.ndim > 2 and x.shape[1] == 1
         return x.reshape(rows, tokens, *x.shape[2:]) if is_own else x
 
     state = {path: at(cache, path) for path in shared}

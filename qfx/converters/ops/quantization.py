@@ -11,9 +11,12 @@ from qfx.converters.builder import Unsupported, Value
 from qfx.converters.network import Network
 from qfx.converters.ops.activations import clip
 from qfx.converters.table import converter
-from qfx.ir.numbers import qdq
+from qfx.ir.numbers import float4, qdq
 from qfx.ir.numbers.compressed import Compressed
+from qfx.ir.numbers.formats import FLOAT4, FLOAT8, Format
 from qfx.ir.numbers.grid import Grid
+
+_LEAST_NORMAL = {FLOAT4: 1.0} | {dtype: torch.finfo(dtype).tiny for dtype in FLOAT8}
 
 
 def _grid(rank: int, *args: object) -> Grid:
@@ -33,15 +36,34 @@ def _is_emulated(net: Network, grid: Grid) -> bool:
     return not grid.format.integer and grid.dtype not in net.builder.float8
 
 
-def _round_to_float8(net: Network, x: Value, grid: Grid) -> Value:
+def _round_to_float(net: Network, x: Value, number: Format) -> Value:
     """The logarithm errs only next to a power of two, to which either of the two steps rounds."""
-    info = torch.finfo(grid.dtype)
-    x = clip(net, net.binary("div", x, net.constant(grid.over(x.shape)[0])), info.min, info.max)
-    size = net.binary("max", net.unary("abs", x), info.tiny)
-    exponent = net.unary("floor", net.binary("mul", net.unary("log", size), 1 / math.log(2)))
-    exponent = net.binary("max", exponent, math.log2(info.tiny))
-    step = net.binary("mul", net.binary("pow", 2, exponent), grid.format.precision)
+    x, least = clip(net, x, float(number.min), float(number.max)), _LEAST_NORMAL[number.dtype]
+    step = net.binary("mul", _power_below(net, net.unary("abs", x), least), number.precision)
     return net.binary("mul", net.unary("round", net.binary("div", x, step)), step)
+
+
+def _power_below(net: Network, x: Value, least: float) -> Value:
+    size = net.binary("max", x, least)
+    exponent = net.unary("floor", net.binary("mul", net.unary("log", size), 1 / math.log(2)))
+    return net.binary("pow", 2, net.binary("max", exponent, math.log2(least)))
+
+
+@converter(float4.ROUND)
+def round_to_float4(net: Network, x: Value, global_scale: float | None) -> Value:
+    if own := net.fused(net.builder.round_to_float4, x.shape, x, global_scale):
+        return own
+    size = float4.MXFP4 if global_scale is None else float4.NVFP4
+    blocks = net.reshape(net.cast(x, torch.float32), (*x.shape[:-1], x.shape[-1] // size, size))
+    peaks = net.reduce("max", net.unary("abs", blocks), [-1])
+    if global_scale is None:
+        scale = _power_below(net, net.binary("mul", peaks, 0.5 / float4.RISES_AT), float4.LEAST_POWER)
+    else:
+        scale = net.binary("mul", net.binary("div", peaks, float4.VALUES.max), global_scale)
+        scale = net.binary("max", _round_to_float(net, scale, float4.SCALES), float4.LEAST_SCALE)
+        scale = net.binary("div", scale, global_scale)
+    values = _round_to_float(net, net.binary("div", blocks, scale), float4.VALUES)
+    return net.reshape(net.binary("mul", values, scale), x.shape)
 
 
 @converter(*qdq.QUANTIZE)
@@ -50,7 +72,8 @@ def quantize(net: Network, x: Value, *args: object) -> Value:
     if x.source and x.source[1].same_as(grid):  # Quantizing again would only hinder fusions.
         return x.source[0]
     if _is_emulated(net, grid):
-        return _round_to_float8(net, x, grid)
+        steps = net.binary("div", x, net.constant(grid.over(x.shape)[0]))
+        return _round_to_float(net, steps, grid.format)
     # Engines saturate only to the format's whole range.
     if (grid.qmin, grid.qmax) != (grid.format.min, grid.format.max):
         ends = grid.limits(x.shape)
@@ -62,7 +85,9 @@ def quantize(net: Network, x: Value, *args: object) -> Value:
 def dequantize(net: Network, x: Value, *args: object) -> Value:
     grid = _grid(len(net.shape), *args)
     if _is_emulated(net, grid) and x.constant is not None:
-        return net.constant(grid.dequantize(x.constant))
+        packed = isinstance(args[-1], Sequence)
+        values = grid.format.unpack(x.constant, net.shape) if packed else x.constant
+        return net.constant(grid.dequantize(values))
     if _is_emulated(net, grid):
         return net.binary("mul", x, net.constant(_for_activation(grid).over(x.shape)[0]))
     if x.constant is None or not (grid.block or grid.format.packed):

@@ -150,6 +150,8 @@ class MIGraphX(_Options, Engine):
         return None
 
     def _lacks_kernel(self, layer: Node, grid: Grid) -> str | None:
+        if not grid.format.integer and grid.format.packed:
+            return "FP4"
         if not grid.format.packed:
             return f"a weight in {grid.format.name} and an input in float"
         return "a 4-bit weight of odd width" if value_of(layer.args[1]).shape[-1] % 2 else None

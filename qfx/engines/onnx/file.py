@@ -92,7 +92,7 @@ class OnnxFile:
             locations = []
             if builder.weights:
                 data = drafts.enter_context(replacing(path.with_name(self.data_file)))
-                locations = _write_apart(model.graph, builder.weights, data)
+                locations = write_apart(model.graph, builder.weights, data)
             rename(model.graph, graph.signature)
             path.write_bytes(model.SerializeToString())
             if self.verify:
@@ -103,7 +103,7 @@ class OnnxFile:
                 path.write_bytes(model.SerializeToString())
 
 
-def _write_apart(
+def write_apart(
     graph: onnx.GraphProto, weights: Weights, path: Path
 ) -> list[onnx.StringStringEntryProto]:
     """Write the weights one by one, and return the entries that name their file."""

@@ -18,7 +18,8 @@ def rename(graph: onnx.GraphProto, signature: Signature) -> None:
     keyed += [None] * (len(numbered) - len(keyed))  # State that the model does not return.
     outputs = [str(own.get(i, keyed[i] or name)) for i, name in enumerate(numbered)]
     new, taken = dict[str, str](), {""}
-    inner = [x.name for x in graph.initializer] + [x for node in graph.node for x in node.output]
+    inner = [x.name for x in (*graph.initializer, *graph.value_info)]
+    inner += [x for node in graph.node for x in node.output]
     ends = [x.name for x in (*graph.input, *graph.output)]
     for old, wanted in [*zip(ends, inputs + outputs, strict=True), *((x, x) for x in inner if x)]:
         if old not in new:

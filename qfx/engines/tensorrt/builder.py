@@ -17,8 +17,9 @@ from qfx.converters.builder import Builder, Size, Unsupported, Value, Window, ou
 from qfx.converters.network import Network, combine, is_static
 from qfx.engines.tensorrt import binding as library
 from qfx.errors import Error
+from qfx.ir.numbers import float4
 from qfx.ir.numbers.compressed import Compressed
-from qfx.ir.numbers.formats import INT4
+from qfx.ir.numbers.formats import FLOAT4, INT4
 from qfx.ir.numbers.grid import Grid
 from qfx.ir.types import Handle
 
@@ -38,6 +39,7 @@ _TYPES = {
     torch.int32: "INT32",
     torch.int64: "INT64",
     INT4: "INT4",
+    FLOAT4: "FP4",
     torch.float8_e4m3fn: "FP8",
 }
 _RENAMED = {"add": "SUM", "mul": "PROD", "eq": "EQUAL", "lt": "LESS", "mean": "AVG"}
@@ -59,7 +61,8 @@ _LARGEST_RANK, _LARGEST_WINDOW, _LARGEST_K = 8, 99_999, 3840
 def has_kernel(grid: Grid, shape: Sequence[Size]) -> bool:
     """Whether it keeps a weight in 4 bits or in blocks as it is, and not in float."""
     whole = grid.axis is not None and grid.block in _BLOCKS and shape[grid.axis] % grid.block == 0
-    return whole and len(shape) == 2 and grid.format.packed
+    scaled = grid.format.integer or grid.global_scale is not None  # It has no MXFP4.
+    return whole and scaled and len(shape) == 2 and grid.format.packed
 
 
 class TensorRTBuilder(Builder["ITensor", "TensorRTBuilder"]):
@@ -71,7 +74,7 @@ class TensorRTBuilder(Builder["ITensor", "TensorRTBuilder"]):
 
     name = "TensorRT"
     floats = (torch.float32, torch.float16, torch.bfloat16)
-    float8 = (torch.float8_e4m3fn,)
+    float8 = (torch.float8_e4m3fn, FLOAT4)
 
     def __init__(self, trt: ModuleType, precision: torch.dtype | None = None) -> None:
         self.trt, self.precision = trt, precision
@@ -202,9 +205,28 @@ class TensorRTBuilder(Builder["ITensor", "TensorRTBuilder"]):
                 "constant", weight.shape, self.trt.Weights(kind, data.data_ptr(), count)
             )
 
+        if (global_scale := weight.grid.global_scale) is not None:
+            scales = self.constant(weight.grid.arguments()[0])
+            return self._from_nvfp4(stored(), scales, global_scale, weight.grid.axis, dtype)
         return self._qdq(
             "dequantize", Value(stored, weight.shape, data.dtype), weight.grid, dtype, dtype
         )
+
+    def _from_nvfp4(
+        self, x: ITensor, scales: ITensor, global_scale: float, axis: int | None, dtype: torch.dtype
+    ) -> ITensor:
+        unit = self.constant(torch.tensor(1 / global_scale))
+        scales = self.layer("dequantize", scales, unit, self._type(dtype))
+        return self.layer("dequantize", x, scales, self._type(dtype), axis=axis)
+
+    def round_to_float4(self, x: Value, global_scale: float | None) -> ITensor:
+        if global_scale is None or x.rank not in (2, 3):
+            raise self.lacks("such FP4")
+        types = self._type(FLOAT4), self._type(float4.SCALES.dtype)
+        unit = {1: self.constant(torch.tensor(1 / global_scale))}
+        values = self.layer("dynamic_quantize", x, x.rank - 1, float4.NVFP4, *types, inputs=unit)
+        scales = self.network.get_layer(self.network.num_layers - 1).get_output(1)
+        return self._from_nvfp4(values, scales, global_scale, x.rank - 1, x.dtype)
 
     def cast(self, x: Value, dtype: torch.dtype) -> ITensor:
         if dtype in (torch.int8, torch.uint8):

@@ -2,7 +2,7 @@
 
 They are ONNX's QuantizeLinear and DequantizeLinear. With a `block`, the scale has the input's
 shape, but one entry for each `block` values along `axis`. A zero point has the scale's shape, and
-is stored as a constant of the format is.
+is stored as a constant of the format is. With a `global_scale`, each scale is divided by that.
 """
 
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from qfx.ir.numbers import float4
 from qfx.ir.numbers.formats import format_of
 
 
@@ -22,6 +23,10 @@ def spread(part: Tensor, shape: Sequence[int], axis: int | None, block: int | No
     return part.repeat_interleave(block, axis).narrow(axis, 0, shape[axis])
 
 
+def real_scale(scale: Tensor, global_scale: float | None) -> Tensor:
+    return scale.float() if global_scale is None else scale.float() / global_scale
+
+
 def quantize(
     x: Tensor,
     scale: Tensor,
@@ -31,10 +36,11 @@ def quantize(
     quant_min: int,
     quant_max: int,
     dtype: torch.dtype,
+    global_scale: float | None = None,
 ) -> Tensor:
     """`x / scale + zero_point`, rounded and saturated, with one value in each element."""
-    number = format_of(dtype)
-    steps = number.round(x.float() / spread(scale.float(), x.shape, axis, block))
+    number, scale = format_of(dtype), real_scale(scale, global_scale)
+    steps = number.round(x.float() / spread(scale, x.shape, axis, block))
     if zero_point is not None:
         steps = steps + spread(number.unpack(zero_point, scale.shape), x.shape, axis, block)
     return steps.clamp(quant_min, quant_max).to(number.storage).contiguous()
@@ -49,31 +55,33 @@ def dequantize(
     quant_min: int,
     quant_max: int,
     dtype: torch.dtype,
+    global_scale: float | None = None,
     *,
     out_dtype: torch.dtype | None = None,
     shape: Sequence[int] | None = None,
 ) -> Tensor:
     """`(x - zero_point) * scale`. With a `shape`, `x` is a packed tensor of that shape."""
-    number = format_of(dtype)
+    number, scale = format_of(dtype), real_scale(scale, global_scale)
     steps = (x if shape is None else number.unpack(x, shape)).float()
     if zero_point is not None:
         steps -= spread(number.unpack(zero_point, scale.shape).float(), steps.shape, axis, block)
-    steps *= spread(scale.float(), steps.shape, axis, block)
+    steps *= spread(scale, steps.shape, axis, block)
     return steps.to(out_dtype or torch.float32).contiguous()
 
 
 _PARAMETERS = (
     "Tensor input, Tensor scale, Tensor? zero_point, int? axis, int? block, "
-    "int quant_min, int quant_max, ScalarType dtype"
+    "int quant_min, int quant_max, ScalarType dtype, float? global_scale=None"
 )
 _LIBRARY = torch.library.Library("qfx", "FRAGMENT")
 _LIBRARY.define(f"quantize({_PARAMETERS}) -> Tensor")
 _LIBRARY.define(
     f"dequantize({_PARAMETERS}, *, ScalarType? out_dtype=None, int[]? shape=None) -> Tensor"
 )
-KERNELS = {torch.ops.qfx.quantize.default: quantize, torch.ops.qfx.dequantize.default: dequantize}
+Q, DQ = torch.ops.qfx.quantize.default, torch.ops.qfx.dequantize.default
+KERNELS = {Q: quantize, DQ: dequantize, float4.ROUND: float4.rounded}
 """Each op in terms of ATen's."""
 
-for _op, _kernel in KERNELS.items():
-    _LIBRARY.impl(_op, _kernel, "CompositeExplicitAutograd")
-    torch.library.register_fake(_op, _kernel, lib=_LIBRARY)
+for _op in (Q, DQ):
+    _LIBRARY.impl(_op, KERNELS[_op], "CompositeExplicitAutograd")
+    torch.library.register_fake(_op, KERNELS[_op], lib=_LIBRARY)

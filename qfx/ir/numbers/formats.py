@@ -51,6 +51,9 @@ class Format:
         """From reals, in units of the scale, to the nearest of its steps, with ties to even."""
         if self.integer:
             return x.round()
+        if self.packed:  # Its steps are a half up to 2, then 1 up to 4, and then 2.
+            step = (x.detach().abs() / 2).floor_().clamp_(0.5, 2)
+            return (x.clamp(self.min, self.max) / step).round() * step
         return x.clamp(self.min, self.max).to(self.storage).to(x.dtype)
 
     def pack(self, values: Tensor) -> Tensor:
@@ -60,6 +63,7 @@ class Format:
         """
         if not self.packed:
             return values.to(self.storage)
+        values = values if self.integer else _float4_codes(values.float())
         if not values.ndim or values.shape[-1] % 2:
             values = torch.nn.functional.pad(values.flatten(), (0, values.numel() % 2))
         nibbles = values.to(torch.uint8)
@@ -69,8 +73,22 @@ class Format:
         if not self.packed:
             return data
         # Shifting right extends the sign, if the type has one.
-        pairs = [(half.to(self.storage) >> 4) for half in (data << 4, data)]
-        return torch.stack(pairs, -1).flatten()[: math.prod(shape)].reshape(shape)
+        kind = self.storage if self.integer else torch.uint8
+        pairs = [(half.to(kind) >> 4) for half in (data << 4, data)]
+        values = torch.stack(pairs, -1).flatten()[: math.prod(shape)].reshape(shape)
+        return values if self.integer else _float4_values(values).to(self.storage)
+
+
+def _float4_codes(x: Tensor) -> Tensor:
+    """The codes 0 to 7 are 0, 0.5, 1, 1.5, 2, 3, 4 and 6, and the fourth bit is the sign."""
+    size = x.abs()
+    return (2 * size).minimum(size + 2).minimum(size / 2 + 4) + 8 * x.signbit()
+
+
+def _float4_values(codes: Tensor) -> Tensor:
+    index = (codes & 7).float()
+    size = (index / 2).maximum(index - 2).maximum(2 * index - 8)
+    return size.where(codes < 8, -size)
 
 
 def _integers(dtype: torch.dtype) -> Format:
@@ -85,6 +103,7 @@ def _floats(dtype: torch.dtype) -> Format:
 
 INT4: torch.dtype = vars(torch)["int4"]  # PyTorch's type hints have neither.
 UINT4: torch.dtype = vars(torch)["uint4"]
+FLOAT4 = torch.float4_e2m1fn_x2
 FLOAT8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2)
 FORMATS = {
     number.dtype: number
@@ -93,6 +112,7 @@ FORMATS = {
         Format(INT4, 4, -8, 7, torch.int8),
         Format(UINT4, 4, 0, 15, torch.uint8),
         *map(_floats, FLOAT8),
+        Format(FLOAT4, 4, -6, 6, torch.float8_e4m3fn, 0.5),
     )
 }
 

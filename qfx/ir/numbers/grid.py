@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.fx import Node
 
 from qfx.ir.edit import constant_of, value_of
-from qfx.ir.numbers import qdq
-from qfx.ir.numbers.blocks import spread
+from qfx.ir.numbers import float4, qdq
+from qfx.ir.numbers.blocks import real_scale, spread
 from qfx.ir.numbers.formats import Format, format_of
 from qfx.ir.numbers.spec import Spec
 from qfx.ir.private import Op
@@ -24,6 +24,7 @@ class Grid:
 
     `scale` (float32) and `zero_point` (int64) are scalars, or per-channel vectors along `axis`.
     With a `block`, they have the tensor's shape, but one entry for each block along `axis`.
+    With a `global_scale`, each scale is an FP8 number divided by that.
     """
 
     scale: Tensor
@@ -33,6 +34,7 @@ class Grid:
     qmax: int
     dtype: torch.dtype
     block: int | None = None
+    global_scale: float | None = None
 
     @staticmethod
     def of(node: Node) -> "Grid | None":
@@ -49,23 +51,24 @@ class Grid:
         end = next(i for i, part in enumerate(given) if isinstance(part, torch.dtype))
         scale, zero_point, *layout, qmin, qmax, dtype = given[: end + 1]
         axis, block = [*layout, None, None][:2]
-        scale = torch.as_tensor(scale, dtype=torch.float32)
+        whole = next(iter(given[end + 1 :]), None) if len(layout) == 2 else None
+        scale = real_scale(torch.as_tensor(scale, dtype=torch.float32), whole)
         if zero_point is not None and len(layout) == 2:
             zero_point = format_of(dtype).unpack(zero_point, scale.shape)
         zero_point = torch.as_tensor(0 if zero_point is None else zero_point).long()
         axis = axis % rank if axis is not None and scale.numel() > 1 else None
         shape, block = ((), None) if axis is None else (scale.shape, block)
         zero_point = (zero_point.reshape(()) if axis is None else zero_point).expand(shape)
-        return Grid(
-            scale.reshape(shape), zero_point.contiguous(), axis, int(qmin), int(qmax), dtype, block
-        )
+        rest = axis, int(qmin), int(qmax), dtype, block, whole
+        return Grid(scale.reshape(shape), zero_point.contiguous(), *rest)
 
     @staticmethod
-    def for_spec(spec: Spec, scale: Tensor, zero_point: Tensor) -> "Grid":
+    def for_spec(spec: Spec, scale: Tensor, zero_point: Tensor, global_scale: float | None = None) -> "Grid":
         shape = scale.shape if spec.block_size else () if spec.axis is None else (-1,)
         scale, zero_point = scale.float().reshape(shape), zero_point.long().reshape(shape)
         axis = spec.block_axis if spec.block_size else spec.axis
-        return Grid(scale, zero_point, axis, spec.qmin, spec.qmax, spec.dtype, spec.block_size)
+        rest = spec.qmin, spec.qmax, spec.dtype, spec.block_size, global_scale
+        return Grid(scale, zero_point, axis, *rest)
 
     @staticmethod
     def whole(dtype: torch.dtype, scale: Tensor, axis: int | None = None) -> "Grid":
@@ -92,6 +95,9 @@ class Grid:
     def arguments(self) -> tuple[Runtime, ...]:
         """What those take after their input, with each tensor in its smallest exact form."""
         rest, shifted = (self.qmin, self.qmax, self.dtype), bool(self.zero_point.any())
+        if self.global_scale is not None:
+            scale = (self.scale * self.global_scale).to(float4.SCALES.dtype)
+            return scale, None, self.axis, self.block, *rest, self.global_scale
         if not self.decomposed:
             half = self.scale.half()
             scale = half if self.block and torch.equal(half.float(), self.scale) else self.scale

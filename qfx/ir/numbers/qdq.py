@@ -5,7 +5,7 @@ from torch.fx import Node
 
 from qfx.ir import private  # noqa: F401  It registers the ops.
 from qfx.ir.edit import arguments
-from qfx.ir.numbers.blocks import KERNELS
+from qfx.ir.numbers import blocks
 from qfx.ir.numbers.formats import Format, format_of
 
 _ops = torch.ops.quantized_decomposed
@@ -16,7 +16,7 @@ DQ_PER_CHANNEL = _ops.dequantize_per_channel.default
 CHOOSE = _ops.choose_qparams.tensor
 Q_DYNAMIC = _ops.quantize_per_tensor.tensor
 DQ_DYNAMIC = _ops.dequantize_per_tensor.tensor
-Q_ANY, DQ_ANY = KERNELS
+Q_ANY, DQ_ANY = blocks.Q, blocks.DQ
 QUANTIZE = (Q, Q_PER_CHANNEL, Q_DYNAMIC, Q_ANY, _ops.quantize_per_tensor.tensor2)
 DEQUANTIZE = (DQ, DQ_PER_CHANNEL, DQ_DYNAMIC, DQ_ANY, _ops.dequantize_per_tensor.tensor2)
 

@@ -8,6 +8,7 @@ from typing import Literal
 import torch
 
 from qfx.errors import Error
+from qfx.ir.numbers.formats import FLOAT4
 from qfx.ir.numbers.spec import Spec
 from qfx.ir.roles import ROLES
 
@@ -152,7 +153,8 @@ class Target(Arithmetic, Fusions, Placement, Specs):
     @property
     def calibrated(self) -> bool:
         """Whether its activations get their ranges from calibration data."""
-        return self.activation is not None and not self.activation.dynamic
+        spec = self.activation
+        return spec is not None and (spec.has_global_scale or not spec.dynamic)
 
     @property
     def flow(self) -> Literal["usual", "reference", "npu"]:
@@ -168,6 +170,11 @@ class Target(Arithmetic, Fusions, Placement, Specs):
     def on_cpu(self) -> bool:
         return self.engine in CPU_ENGINES and not self.whole_graph
 
+    @property
+    def served(self) -> bool:
+        """Whether a model of transformers is to come out so that a checkpoint can hold it."""
+        return self.engine == "triton" or self.weight.dtype == FLOAT4
+
     def __post_init__(self) -> None:
         known = set(ROLES.values())
         for field in ("anchors", "followers", "shared", "fused"):
@@ -182,8 +189,11 @@ class Target(Arithmetic, Fusions, Placement, Specs):
             raise Error(f"`attention` is 'open', 'float' or 'scores', not {self.attention!r}.")
         if any(spec and spec.dynamic for spec in (self.weight, self.bias, self.embedding)):
             raise Error("Only a target's activations can be dynamic, not its weights or biases.")
-        if any(spec and spec.block_size for spec in (self.activation, self.operand, self.bias)):
-            raise Error("Only a target's weights and embeddings can have a `block_size`.")
+        others = filter(None, (self.activation, self.operand, self.bias))
+        if any(spec.block_size and not spec.in_dynamic_blocks for spec in others):
+            raise Error(
+                "Only a target's weights and embeddings can have a `block_size`, and dynamic FP4."
+            )
         if self.activation is None and (self.whole_graph or self.fx_exact or self.bias):
             raise Error("A target with `whole_graph`, `fx_exact` or `bias` needs an `activation`.")
         specs = filter(None, (self.activation, self.weight, self.operand, self.bias))

@@ -41,6 +41,8 @@ def obstacle(layer: Node, grid: Grid) -> str | None:
     shape, axis = value_of(layer.args[1]).shape, channel_axis(layer)
     if grid.format.bits > 8:
         return f"its weight has {grid.format.bits} bits"
+    if grid.format.packed and not grid.format.integer:
+        return "there is no kernel for FP4"
     if len(shape) < 2 or (role_of(layer) == "matmul" and len(shape) > 2):
         return "its weight is a vector, or a stack of matrices"
     if not grid.block:

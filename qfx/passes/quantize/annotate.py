@@ -10,6 +10,7 @@ from torch.fx import GraphModule, Node
 from qfx.errors import Error
 from qfx.ir.analysis.masks import masked_scores
 from qfx.ir.analysis.origin import Pattern
+from qfx.ir.analysis.served import is_head
 from qfx.ir.edit import constant_of, is_float, literal, nodes_in, operand, readers, value_of
 from qfx.ir.module import Module
 from qfx.ir.numbers.annotations import annotate_for_target, annotation_of, reason_of, set_reason
@@ -174,6 +175,8 @@ def _obstacle(node: Node, target: Target) -> str | None:
         return "it scales an operand by alpha"
     if target.activation and target.activation.per_token and not _takes_token_scales(node):
         return "only a layer with a matrix of weights takes a scale for each token"
+    if target.activation and target.activation.in_dynamic_blocks and is_product(node):
+        return _obstacle_to_blocks(node, target.activation)
     if not target.calibrated and is_product(node) and constant_of(node.args[1]) is None:
         if target.activation is None:
             return "it has no constant weight, and only weights are quantized"
@@ -187,6 +190,17 @@ def _obstacle(node: Node, target: Target) -> str | None:
         if constant is not None and role_of(node) not in WEIGHTED and not constant.isfinite().all():
             return "a constant operand is not finite"
     return None
+
+
+def _obstacle_to_blocks(node: Node, spec: Spec) -> str | None:
+    weight = constant_of(node.args[1])
+    if role_of(node) == "experts":
+        return None
+    if role_of(node) != "linear" or weight is None or weight.ndim != 2:
+        return "only a linear layer with a constant weight computes in FP4"
+    if weight.shape[1] % (spec.block_size or 1):
+        return f"its width does not divide into blocks of {spec.block_size}"
+    return "it scores the tokens, which FP4 does poorly" if is_head(node) else None
 
 
 def _is_short_conv(node: Node) -> bool:

@@ -2,11 +2,15 @@
 
 import dataclasses
 
+import torch
 from torch.fx import Graph, Node
 
-from qfx.ir.edit import constant_of, is_float, operand, reachable, readers
+from qfx.ir.analysis.served import is_served
+from qfx.ir.edit import constant_of, is_float, operand, owner_of, reachable, readers
 from qfx.ir.numbers.annotations import annotate_for_target, set_reason
+from qfx.ir.numbers.formats import INT4
 from qfx.ir.numbers.reasons import Cause, Reason
+from qfx.ir.numbers.spec import Spec
 from qfx.ir.ops.experts import EXPERTS
 from qfx.ir.roles import is_lookup, is_product
 from qfx.passes.quantize.weight_specs import second_operand
@@ -27,6 +31,15 @@ def routers(graph: Graph) -> set[Node]:
     return {node for node in before if is_product(node) and is_float(node)}
 
 
+def _as_loaders_take(spec: Spec) -> Spec:
+    """transformers takes no zero points for experts, and vLLM no FP8 with inputs in float."""
+    if spec.format.integer and spec.format.packed:
+        return dataclasses.replace(spec, dtype=INT4, symmetric=True, bounds=None)
+    if spec.format.bits == 8:
+        return dataclasses.replace(spec, dtype=torch.int8, symmetric=True, bounds=(-127, 127))
+    return spec
+
+
 def annotate_experts(node: Node, target: Target) -> None:
     if (
         target.flow != "usual"
@@ -37,6 +50,7 @@ def annotate_experts(node: Node, target: Target) -> None:
         return
     observer = "minmax" if target.weight.observer == "paired" else target.weight.observer
     weight = dataclasses.replace(target.weight, axis=0, observer=observer)
+    weight = _as_loaders_take(weight) if is_served(owner_of(node)) else weight
     annotate_for_target(
         node, inputs={1: second_operand(node, dataclasses.replace(target, weight=weight))}
     )

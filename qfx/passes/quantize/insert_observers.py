@@ -3,18 +3,21 @@
 import collections
 import dataclasses
 import operator
+from typing import cast
 
 import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import Argument, map_arg
 
 from qfx.ir.analysis.origin import describe
+from qfx.ir.analysis.served import siblings
 from qfx.ir.edit import constant_of, is_pointwise, lay_out, nodes_in, store, value_of
 from qfx.ir.numbers.annotations import (
     Group,
     Point,
     groups_of,
     input_edges,
+    input_points,
     output_point,
     points,
     set_groups,
@@ -64,6 +67,7 @@ class InsertObservers(Pass):
             name = store(graph, f"observers.{number}", observer)
             names |= dict.fromkeys(members, name)
 
+        _share_global_scales(graph, names)
         calls: dict[Point, Node] = {}
         producers: dict[Node, Node] = {}
 
@@ -102,6 +106,16 @@ class InsertObservers(Pass):
                     lay_out(node, torch.channels_last)
         State(graph).observed = True
         return True
+
+
+def _share_global_scales(graph: GraphModule, names: dict[Point, str]) -> None:
+    """Servers join the layers that read one input, and then have one for all their weights."""
+    for layers in siblings(graph.graph):
+        own = (point for layer in layers for point in input_points(layer) if point[1].axis == 0)
+        found = [cast(Observer, graph.get_submodule(names[point])) for point in own]
+        found = [x for x in found if x.spec.has_global_scale and x.frozen]
+        for observer in found:
+            observer.shared_peak = max(float(x.peak()) for x in found)
 
 
 def _with_nodes(argument: Argument, nodes: list[Node]) -> Argument:

@@ -18,7 +18,7 @@ from qfx.ir.edit import (
     replace,
     value_of,
 )
-from qfx.ir.numbers import qdq
+from qfx.ir.numbers import float4, qdq
 from qfx.ir.numbers.annotations import Group, set_annotation
 from qfx.ir.numbers.compressed import Compressed
 from qfx.ir.numbers.grid import Grid
@@ -41,7 +41,8 @@ class InsertQDQ(Pass):
 
     The target may also have biases quantized, and scales held to the limits of a fixed-point NPU.
     A dynamic spec gives DQ(Q(x, *choose_qparams(x))), and one with `per_token` gives
-    layer(DQ(Q(x / s))) × s. A layer that calibration says nothing about stays in float.
+    layer(DQ(Q(x / s))) × s. One in FP4 gives round_to_float4(x).
+    A layer that calibration says nothing about stays in float.
 
     Attributes:
         fold_weights: Whether weights are stored as integers. If not, they stay in float behind a
@@ -57,8 +58,10 @@ class InsertQDQ(Pass):
         observers = observer_calls(graph)
         target, rules = State(graph).target, State(graph).rules
         for node in [node for node in observers if observers[node].spec.dynamic]:
-            if (spec := observers.pop(node).spec).per_token:
+            if (spec := (observer := observers.pop(node)).spec).per_token:
                 per_token.insert(node, spec)
+            elif spec.in_dynamic_blocks:
+                replace(node, _in_float4(node, observer))
             else:
                 replace(node, _dynamic(node, spec))
         if not rules.every_op:
@@ -130,6 +133,11 @@ def _dynamic(node: Node, spec: Spec) -> Node:
     parameters = (scale, zero_point, spec.qmin, spec.qmax, spec.dtype)
     integers = add_call(node, qdq.Q_DYNAMIC, source, *parameters)
     return typed(add_call(node, qdq.DQ_DYNAMIC, integers, *parameters), value_of(source))
+
+
+def _in_float4(node: Node, observer: Observer) -> Node:
+    node.meta["nn_module_stack"] = operand(node).meta.get("nn_module_stack", {})
+    return add_call(node, float4.ROUND, operand(node), observer.global_scale())
 
 
 def _probability_grids(observers: dict[Node, Observer], target: Target) -> Grids:

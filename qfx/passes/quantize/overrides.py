@@ -47,7 +47,9 @@ def _repaired(target: Target, repair: Repair) -> Target | Reason:
     if repair is Repair.WIDER:
         table = target.embedding and (target.embedding.widened() or target.embedding)
         weight = target.weight.widened() or target.weight
-        return dataclasses.replace(target, weight=weight, embedding=table)
+        given = target.activation
+        given = given.widened() if given and given.in_dynamic_blocks else given
+        return dataclasses.replace(target, activation=given, weight=weight, embedding=table)
     other = repairs_for(target).get(repair)
     return with_specs(target, other) if other else reason_for(repair)
 

@@ -7,7 +7,8 @@ import torch
 from torch.fx import Node
 
 from qfx.ir.analysis.origin import describe
-from qfx.ir.edit import constant_of, is_float, operand, reachable, readers, value_of
+from qfx.ir.analysis.served import is_served
+from qfx.ir.edit import constant_of, is_float, operand, owner_of, reachable, readers, value_of
 from qfx.ir.numbers.annotations import (
     annotate_for_target,
     annotation_of,
@@ -16,12 +17,13 @@ from qfx.ir.numbers.annotations import (
     set_annotation,
     set_reason,
 )
+from qfx.ir.numbers.formats import FLOAT4
 from qfx.ir.numbers.reasons import Cause, Reason
 from qfx.ir.numbers.spec import Spec
 from qfx.ir.roles import channel_axis, is_lookup, role_of
 from qfx.targets import Target
 
-_LEAST_BLOCK = 16
+_LEAST_BLOCK, _LEAST_SERVED_BLOCK = 16, 32
 
 
 def second_operand(node: Node, target: Target) -> Spec:
@@ -52,13 +54,15 @@ def note_blocks(node: Node, wanted: Spec, position: int) -> None:
 
 
 def _fitted(spec: Spec, weight: Node) -> Spec:
-    """The block is halved until it divides the width. Below 16, each channel gets 8 bits."""
+    """The block is halved until it divides the width. If none does, each channel gets 8 bits."""
     if not (size := spec.block_size):
         return spec
     width = value_of(weight).shape[spec.block_axis]
     if constant_of(weight) is None:
         return _without_blocks(spec)
-    while width % size and size % 2 == 0 and size > _LEAST_BLOCK:
+    served = is_served(owner_of(weight))
+    least = size if spec.dtype == FLOAT4 else _LEAST_SERVED_BLOCK if served else _LEAST_BLOCK
+    while width % size and size % 2 == 0 and size > least:
         size //= 2
     return _without_blocks(spec) if width % size else dataclasses.replace(spec, block_size=size)
 

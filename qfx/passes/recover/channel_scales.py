@@ -115,7 +115,8 @@ def _step(spec: Spec, low: Tensor, high: Tensor) -> Tensor:
 def for_weights(channels: Channels, layers: Layers) -> Scales | None:
     """The noise is about Σ (w s)² × Σ (x / s)², which is least at s = √(|x| / |w|).
 
-    Rounding makes up for much of a large input's error anyway, so `x` counts for half of that.
+    Rounding makes up for much of a large input's error anyway, so `x` counts for half of that,
+    unless it is in FP4 itself.
     """
     count, _, squares = channels.sums[0]
     power = (squares / count).float()
@@ -124,19 +125,19 @@ def for_weights(channels: Channels, layers: Layers) -> Scales | None:
     power = power / power.median() + _FLOOR
     columns = sum(weight.float().square().sum(0) for weight, _ in layers.values())
     assert isinstance(columns, Tensor)
-    scale = power**0.125 / (columns / columns.mean() + _FLOOR).pow(0.25)
+    exponent = 0.25 if len(input_points(next(iter(layers)))) == 2 else 0.125
+    scale = power**exponent / (columns / columns.mean() + _FLOOR).pow(0.25)
 
     def noise(scale: Tensor) -> float:
         total = 0.0
         for layer, (weight, _) in layers.items():
-            [(_, spec)] = input_points(layer)
+            spec = input_points(layer)[-1][1]
             values, inputs = (
                 by_scale(weight * scale, spec),
                 by_scale((power / scale**2)[None], spec),
             )
-            total += float(
-                (_step(spec, values.amin(-1), values.amax(-1)) ** 2 * inputs.sum(-1)).sum()
-            )
+            steps = _step(spec, values.amin(-1), values.amax(-1)) ** 2
+            total += float((steps * inputs.sum(-1)).sum())
         return total
 
     return (None, scale) if noise(scale) * _LEAST_WEIGHT_GAIN < noise(scale**0) else None

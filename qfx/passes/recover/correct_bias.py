@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
+from qfx.ir.analysis.served import may_have_bias
 from qfx.ir.numbers.target import Repair
 from qfx.ir.state import State
 from qfx.passes import distributed
@@ -21,6 +22,7 @@ class CorrectBias(DataPass):
     diverges where activations are noisy. `e` shrinks by as much as it may be chance. A layer stays
     as it is if its weight or bias is computed, if its input is in float or has rows of zeros, or if
     `RoundWeights` has rounded it, and so corrected it. A repair may ask for one with a float input.
+    In a graph that is to fit a checkpoint, no layer gets a bias that it did not have.
 
     Attributes:
         batches, inputs, distributed: The calibration data, as for `qfx.quantize`.
@@ -83,7 +85,7 @@ class Means:
         count, total, squares = distributed.summed(moments, sharded)
         mean = total / count
         padded = any(distributed.gathered(self.padded, sharded))
-        if padded or count[0] < 2 or not mean.isfinite().all():
+        if padded or count[0] < 2 or not (mean.isfinite().all() and may_have_bias(self.layer.node)):
             return
         chance = (squares / count - mean**2).clamp(min=1e-30) / (count - 1)
         # Channels differ in size, so compare each with its own noise, and pool those ratios.

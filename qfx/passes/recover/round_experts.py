@@ -40,6 +40,7 @@ def round_each(layer: Layer, calls: Sequence[tuple[Tensor, Tensor]], compensated
     values, ends, plain = [], [], []
     for expert, matrix in enumerate(layer.weight.chunk(literal(layer.node, 3))):
         (observer := make_observer(layer.observer.spec)).observe_once(matrix)
+        observer.shared_peak = float(layer.observer.peak())
         rows = torch.cat([rows_for(expert, *call) for call in calls])
         rounded = compensated(_Expert(layer.node, observer, None, matrix), [rows])
         plain += [] if rounded else [expert]

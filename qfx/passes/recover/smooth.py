@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from qfx.ir.analysis.origin import name_of
+from qfx.ir.analysis.served import is_served
 from qfx.ir.analysis.shapes import example_shape
 from qfx.ir.edit import add_call, add_constant, literal, operand, value_of
 from qfx.ir.numbers.annotations import annotation_of, input_edges, input_points, set_reason
@@ -19,6 +20,7 @@ from qfx.ir.state import State
 from qfx.passes import distributed
 from qfx.passes.recover.channel_scales import Channels, Layers, for_both, for_weights
 from qfx.passes.recover.quotient import Quotient
+from qfx.passes.recover.sources import Source, source_of
 from qfx.passes.running import DataPass, watch
 from qfx.passes.weights import constant_parameters, set_parameters
 
@@ -40,6 +42,9 @@ class SmoothQuant(DataPass):
     is 0, and `s` evens out the weights' columns, but favours those with large inputs.
     Layers that read one tensor share `c` and `s`. An input with rows of zeros is not centred.
     Linear layers stay as they are if they have under a tenth of the multiply-adds.
+
+    In a model of transformers whose weights alone are quantized, or which is to fit a checkpoint,
+    `c` is 0, and the norm or the layer before takes the division. If none can, the layer stays.
 
     A conv's input is scaled too, if the conv is depthwise or follows a GELU, SiLU or Mish. If the
     input comes from a conv, directly or past a ReLU, that conv's weights take the division.
@@ -77,20 +82,27 @@ class SmoothQuant(DataPass):
                 continue
             channels = functools.reduce(Channels.merge, parts)
             layers = {node: both for node in nodes if (both := constant_parameters(node))}
+            folds = axis == -1 and _must_fold(graph, quantized)
+            if not (before := folds and source_of(x, layers)) and folds:
+                continue
+            channels = dataclasses.replace(channels, padded=True) if folds else channels
             source = None if axis == -1 else _source(x, layers)
             least = _LEAST_GAIN if source or axis == -1 else _LEAST_CONV_GAIN
-            both_sides = quantized == 2
+            both_sides = quantized == 2 and input_points(nodes[0])[0][1].format.integer
             scales = (
                 for_both(channels, layers, least) if both_sides else for_weights(channels, layers)
             )
             if scales and axis == -1:
-                _smooth_linears(
-                    x, layers, *scales, lazily=State(graph).settles and (large or not both_sides)
-                )
+                lazily = State(graph).settles and (large or not both_sides)
+                _smooth_linears(before or x, layers, *scales, lazily=lazily)
             elif scales:
                 _smooth_convs(x, layers, scales[1], source)
             changed |= bool(scales)
         return changed
+
+
+def _must_fold(graph: GraphModule, quantized: int) -> bool:
+    return is_served(graph) or (quantized == 1 and State(graph).parameters is not None)
 
 
 def _may_gain(node: Node) -> bool:
@@ -102,11 +114,12 @@ def _may_gain(node: Node) -> bool:
     if not (linear or role_of(operand(node)) == "gate" or both[0].shape[1] == 1 < literal(node, 6)):
         return False
     tied = any(is_lookup(user) and annotation_of(user) for user in operand(node, 1).users)
-    if tied or any(spec.dynamic and not spec.per_token for _, _, spec in edges):
+    ranged = (x.per_token or x.in_dynamic_blocks or not x.dynamic for _, _, x in edges)
+    if tied or not all(ranged):
         return False
     formats = {position: spec.format for position, _, spec in edges}
     alone = linear and formats.keys() == {1} and formats[1].packed
-    return (alone or formats.keys() == {0, 1}) and all(x.integer for x in formats.values())
+    return (alone or formats.keys() == {0, 1}) and all(x.integer or x.packed for x in formats.values())
 
 
 def _source(x: Node, layers: Layers) -> Node | None:
@@ -127,10 +140,15 @@ def _inserted(op: Op, x: Node, first: Node, name: str, tensor: Tensor) -> Node:
 
 
 def _smooth_linears(
-    x: Node, layers: Layers, centre: Tensor | None, scale: Tensor, *, lazily: bool
+    x: Node | Source, layers: Layers, centre: Tensor | None, scale: Tensor, *, lazily: bool
 ) -> None:
-    first, dtype = next(iter(layers)), value_of(x).dtype
-    x = _inserted(aten.mul.Tensor, x, first, "factor", factor := (1 / scale).to(dtype))
+    first = next(iter(layers))
+    factor = (1 / scale).to(dtype := value_of(operand(first)).dtype)
+    if isinstance(x, Source):
+        x.rescale(factor, lazily=lazily)
+        x = operand(first)
+    else:
+        x = _inserted(aten.mul.Tensor, x, first, "factor", factor)
     if (shift := None if centre is None else (-centre * factor).to(dtype)) is not None:
         x = _inserted(aten.add.Tensor, x, first, "shift", shift)
     for layer, (weight, bias) in layers.items():

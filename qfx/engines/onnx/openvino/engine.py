@@ -39,7 +39,7 @@ from qfx.ir.numbers.layers import (
 )
 from qfx.ir.ops.experts import EXPERTS
 from qfx.ir.roles import role_of
-from qfx.ir.types import Handle
+from qfx.ir.types import Function, Handle
 from qfx.passes.rewrite.join_products import JoinProducts
 from qfx.targets import host_saturates
 
@@ -221,14 +221,25 @@ class OpenVINO(CpuEngine["Program"]):
             )
         return state.checked(attempts, part, self.name)
 
-    def _compile_stateful(self, part: Module, count: int) -> "Program":
+    def stateful_network(
+        self, part: Module, count: int, edit: Function = lambda _: None
+    ) -> tuple[Handle, Handle, Weights]:
+        """A core, its model and the weights that this points into. `edit` gets the ONNX model."""
         JoinProducts()(part := part.sharing_weights())
         builder = state.StatefulBuilder(self.name, host_saturates(), self.linear_as_conv)
         model, shared = self._build(part, builder)
+        edit(model)
         core, weights = _core(), {name: _contiguous(x) for name, x in shared.items()}
         core.add_extension(state.extension())
         try:
             state.keep_state(_openvino(), network := _read(core, model, weights), count)
+        except RuntimeError as error:
+            raise _failure("read", error) from error
+        return core, network, weights
+
+    def _compile_stateful(self, part: Module, count: int) -> "Program":
+        core, network, weights = self.stateful_network(part, count)
+        try:
             properties = _cache_for(network) | self._properties()
             return Program(core.compile_model(network, "CPU", properties), weights)
         except RuntimeError as error:

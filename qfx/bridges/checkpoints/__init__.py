@@ -1,0 +1,1 @@
+"""Checkpoints in the compressed-tensors format, which transformers, vLLM and SGLang load."""

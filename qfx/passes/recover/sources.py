@@ -1,0 +1,90 @@
+"""The weights that can take a factor for each channel of a tensor, so that no op need apply it."""
+
+import operator
+from collections.abc import Collection
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from qfx.ir.analysis.origin import name_of
+from qfx.ir.edit import add_constant, constant_of, op_of, operand, owner_of, readers, value_of
+from qfx.ir.numbers.annotations import input_edges
+from qfx.ir.roles import role_of
+from qfx.ir.state import State
+from qfx.passes.recover.quotient import Quotient
+from qfx.passes.weights import constant_parameters, free, set_parameters
+
+aten = torch.ops.aten
+_PASSING = (aten.to, aten._to_copy, aten.clone, aten.contiguous, aten.reshape, aten.relu)
+_NORMS: dict[object, tuple[int, ...]] = {aten.layer_norm: (2, 3), aten.rms_norm: (2,)}
+
+
+class Source(NamedTuple):
+    """A linear layer's rows from `start` on, or else the vectors at `places` among an op's args."""
+
+    node: Node
+    places: tuple[int, ...] = ()
+    start: int = 0
+
+    def rescale(self, factor: Tensor, *, lazily: bool) -> None:
+        for place in self.places:
+            _rescale_parameter(self.node, place, factor)
+        if not self.places and (both := constant_parameters(self.node)):
+            (weight, bias), rows = both, factor.new_ones(len(both[0]))
+            rows[self.start : self.start + len(factor)] = factor
+            weight = Quotient(weight, 1 / rows[:, None]) if lazily else weight * rows[:, None]
+            prefix = f"{name_of(self.node)}.smoothed"
+            set_parameters(self.node, prefix, weight, None if bias is None else bias * rows)
+
+
+def source_of(x: Node, users: Collection[Node]) -> Source | None:
+    """None if any other op would see the factor, or if it would meet one that is not linear."""
+    if x.op != "call_function" or not {*readers(x)} <= {*users}:
+        return None
+    width = value_of(x).shape[-1]
+    if _takes_rows(x):
+        return Source(x)
+    if x.target is operator.getitem and op_of(parts := operand(x)) in (aten.chunk, aten.split):
+        pieces, layer, index = value_of(parts), operand(parts), x.args[1]
+        by_width = sum(piece.shape[-1] for piece in pieces) == value_of(layer).shape[-1]
+        alone = readers(layer) == [parts] and [y.args[1] for y in parts.users].count(index) == 1
+        if by_width and alone and _takes_rows(layer):
+            return Source(layer, start=sum(piece.shape[-1] for piece in pieces[:index]))
+    if op_of(x) in _NORMS:
+        places = tuple(i for i in _NORMS[op_of(x)] if x.args[i] is not None)
+        own = 2 in places and all(_is_parameter(x.args[i], width) for i in places)
+        return Source(x, places) if own else None
+    linear = op_of(x) in _PASSING or role_of(x) == "dropout"
+    for i, y in enumerate(x.args[: 2 if op_of(x) is aten.mul else int(linear)]):
+        if _is_parameter(y, width):
+            return Source(x, (i,))
+        fits = isinstance(y, Node) and getattr(value_of(y), "shape", ())[-1:] == (width,)
+        if fits and x.args.count(y) == 1 and (found := source_of(operand(x, i), [x])):
+            return found
+    return None
+
+
+def _takes_rows(x: Node) -> bool:
+    both = constant_parameters(x) if role_of(x) == "linear" else None
+    by_rows = all(spec.axis == 0 for i, _, spec in input_edges(x) if i == 1)
+    return both is not None and both[0].ndim == 2 and by_rows
+
+
+def _is_parameter(x: object, width: int) -> bool:
+    """Whether it is one of the model's own vectors, which only one op reads."""
+    if not isinstance(x, Node) or getattr(constant_of(x), "shape", ()) != (width,):
+        return False
+    reads = [y for y in x.graph.find_nodes(op="get_attr", sort=False) if y.target == x.target]
+    return len(reads) == len(x.users) == 1 and x.target in (State(owner_of(x)).parameters or ())
+
+
+def _rescale_parameter(node: Node, place: int, factor: Tensor) -> None:
+    old, state = operand(node, place), State(owner_of(node))
+    vector = constant_of(old)
+    assert vector is not None and state.parameters is not None
+    vector = (vector * factor).to(vector.dtype)
+    state.parameters = {**state.parameters, str(old.target): vector.cpu().clone()}
+    node.update_arg(place, add_constant(node, f"{old.target}_smoothed", vector))
+    free(old)
