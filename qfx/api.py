@@ -272,7 +272,8 @@ def export(
     """
     if format is not None:
         write = folders.writer(format, options)
-        return write(_for_engines(shared_copy(adopt(_graph_of(graph), "export"))), path)
+        write(_for_engines(shared_copy(adopt(_graph_of(graph), "export"))), path)
+        return
     exporter = get_exporter(Path(path), options)
     check_writable(path)
     plain = for_plain_calls(adopt(_graph_of(graph), "export"))

@@ -47,11 +47,28 @@ def write(name: str, path: Path) -> None:
     file.close()
 
 
+def read_into(model, path: Path) -> int:
+    """Give a model the reals of a file's layers, and return those layers' bytes."""
+    import gguf
+    import torch
+
+    config, size = model.config, 0
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    stored = {x.name: x for x in gguf.GGUFReader(path).tensors}
+    for key, weight in (item for item in model.named_parameters() if "_proj." in item[0]):
+        own = stored[names.get_name(key, try_suffixes=(".weight",))]
+        x, size = torch.tensor(gguf.dequantize(own.data, own.tensor_type)), size + own.n_bytes
+        if key.endswith(("q_proj.weight", "k_proj.weight")):
+            x = x.unflatten(0, (-1, config.head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
+        weight.data = x
+    return int(size)
+
+
 def _file(folder: Path, bits: str) -> Path:
     return folder / f"llama.cpp-{bits}.gguf"
 
 
-def _run(*command: object) -> str:
+def run(*command: object) -> str:
     run = subprocess.run(list(map(str, command)), capture_output=True, text=True)
     if run.returncode:
         raise SystemExit(run.stderr[-2000:])
@@ -59,7 +76,7 @@ def _run(*command: object) -> str:
 
 
 def quantize(programs: Path, folder: Path, bits: str) -> None:
-    _run(programs / "llama-quantize", _file(folder, "16"), _file(folder, bits), _TYPES[bits])
+    run(programs / "llama-quantize", _file(folder, "16"), _file(folder, bits), _TYPES[bits])
 
 
 def divergence(programs: Path, folder: Path, bits: str, text: Path) -> float:
@@ -67,8 +84,8 @@ def divergence(programs: Path, folder: Path, bits: str, text: Path) -> float:
     command = [programs / "llama-perplexity", "-c", 128, "--chunks", 32, "-f", text]
     command += ["--kl-divergence-base", base := folder / "llama.cpp.logits"]
     if not base.exists():
-        _run(*command, "-m", _file(folder, "16"))
-    report = _run(*command, "-m", _file(folder, bits), "--kl-divergence")
+        run(*command, "-m", _file(folder, "16"))
+    report = run(*command, "-m", _file(folder, bits), "--kl-divergence")
     return float(re.search(r"Mean +KLD: +([\d.]+)", report)[1])
 
 

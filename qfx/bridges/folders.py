@@ -32,10 +32,11 @@ def writer(format: str, options: Mapping[str, Anything]) -> Callable[[Module, Pa
         if NOTE not in State(graph).notes or not graph.signature.interface:
             raise Error(f"{format} is for models of transformers. Export this one to a file.")
         if format == CHECKPOINT:
-            return graph.save_pretrained(folder, **options)
-        from qfx.bridges.transformers import genai
+            graph.save_pretrained(folder, **options)
+        else:
+            from qfx.bridges.transformers import genai
 
-        genai.export(graph, folder, format, **options)
+            genai.export(graph, folder, format, **options)
 
     return write
 

@@ -13,10 +13,12 @@ from qfx.errors import Error
 
 _MODEL = (
     "a timm or torchvision name (timm:NAME or torchvision:NAME to choose), module:callable, "
-    "a Hugging Face OWNER/NAME or folder, "
+    "a Hugging Face OWNER/NAME or folder, which may be in compressed-tensors, "
     "or a .pt2, .onnx or .qfx file"
 )
 _DATA = "a folder of images, a .txt file, a .npy or .npz file, or a folder of those"
+_OUTPUT = "a .qfx, .pt2, .onnx, .mxr or .engine file, or with --format a folder"
+_FORMATS = ("compressed-tensors", "openvino-genai", "onnxruntime-genai")
 _ENGINE = "openvino, onnxruntime, triton, migraphx or tensorrt; by default the target's"
 
 
@@ -67,7 +69,9 @@ def _parser() -> argparse.ArgumentParser:
         return own
 
     add = command("quantize", "Calibrate a model on data, and save it quantized.").add_argument
-    add("-o", "--output", required=True, metavar="FILE", help=".qfx, .pt2, .onnx, .mxr or .engine")
+    add("-o", "--output", required=True, metavar="PATH", help=_OUTPUT)
+    add("--format", choices=_FORMATS, help="write a folder for a server, with the tokenizer")
+    add("--kv-cache", action="store_true", help="give a checkpoint scales for an FP8 cache")
     add("--target", default="cpu", help="cpu (the default), migraphx, tensorrt, ryzenai, …")
     add("--effort", type=int, choices=(0, 1, 2), default=1, help="how hard to recover accuracy")
     add("--exclude", action="append", default=[], metavar="GLOB", help="a module to keep in float")

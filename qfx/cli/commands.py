@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 import qfx
+from qfx.bridges import folders
 from qfx.capturing.eval_mode import evaluating
 from qfx.cli import text
 from qfx.cli.data import Data, example, load_data
@@ -22,7 +23,7 @@ from qfx.data.calls import Call
 from qfx.engines import Engine, Lowered, get_engine, get_exporter
 from qfx.engines.timing import interleaved
 from qfx.errors import Error, warn
-from qfx.formats.atomic import check_writable
+from qfx.formats.atomic import check_folder, check_writable
 from qfx.ir.calls.tree import tensors_in
 from qfx.ir.module import Module
 from qfx.ir.numbers.target import CPU_ENGINES
@@ -39,10 +40,12 @@ Measures = tuple[dict[str, object], list[tuple[str, str]]]
 
 def quantize(options: Namespace) -> Result:
     start, output = time.perf_counter(), Path(options.output)
-    is_qfx = output.suffix.lower() == ".qfx"
-    check_writable(output)
+    is_qfx, format = output.suffix.lower() == ".qfx", options.format
+    (check_folder if format else check_writable)(output)
     target = qfx.get_target(options.target)
-    if not is_qfx:
+    if format or options.kv_cache:
+        _check_format(format, options.kv_cache)
+    elif not is_qfx:
         get_exporter(output, {})
     if output.resolve() in (Path(options.model).resolve(), Path(options.data).resolve()):
         raise Error(f"Writing {output} would replace an input. Name another file.")
@@ -60,8 +63,15 @@ def quantize(options: Namespace) -> Result:
     if preprocess := data.preprocess or source.preprocess:
         notes = State(graph).notes
         State(graph).notes = {**notes, "preprocess": dataclasses.asdict(preprocess)}
-    (qfx.save if is_qfx else qfx.export)(graph, output)
-    report, size, seconds = qfx.inspect(graph), output.stat().st_size, time.perf_counter() - start
+    if format:
+        more = {"kv_cache": data} if options.kv_cache else {}
+        qfx.export(
+            graph, output, format=format, tokenizer=text.tokenizer_for(source, options), **more
+        )
+    else:
+        (qfx.save if is_qfx else qfx.export)(graph, output)
+    size = sum(x.stat().st_size for x in (output.iterdir() if format else [output]))
+    report, seconds = qfx.inspect(graph), time.perf_counter() - start
     samples = len(data.chosen)
     facts = {"output": str(output), "file_size": size, "samples": samples, "seconds": seconds}
     rows = [
@@ -70,6 +80,12 @@ def quantize(options: Namespace) -> Result:
         *(row for row in report.rows() if row[0] != "engine"),
     ]
     return facts | report.to_dict(), table(rows)
+
+
+def _check_format(format: str | None, kv_cache: bool) -> None:
+    if kv_cache and format != folders.CHECKPOINT:
+        raise Error(f"--kv-cache needs --format {folders.CHECKPOINT}.")
+    folders.writer(str(format), {})
 
 
 def evaluate(options: Namespace) -> Result:

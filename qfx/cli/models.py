@@ -53,7 +53,9 @@ def load_model(name: str, weights: str | None = None, dtype: str | None = None) 
     hosted = (
         re.fullmatch(r"(?!timm/)\w[\w.-]*/[\w.-]+", name) and path.suffix.lower() not in _READERS
     )
-    if (path / "config.json").is_file() or name.startswith("hf:") or (hosted and not path.exists()):
+    if (config := path / "config.json").is_file() and b"compressed-tensors" in config.read_bytes():
+        return Source(qfx.load(path), tokenizer=name)
+    if config.is_file() or name.startswith("hf:") or (hosted and not path.exists()):
         return _from_transformers(name.removeprefix("hf:"), weights, dtype or "float32")
     if read := _READERS.get(path.suffix.lower()):
         check_exists(path)

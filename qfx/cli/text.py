@@ -12,7 +12,7 @@ from qfx.bridges.entry import check_transformers
 from qfx.cli.models import Source
 from qfx.data.batches import Batches
 from qfx.data.calls import Call
-from qfx.errors import Error, require
+from qfx.errors import Error, require, warn
 from qfx.ir.types import Anything
 from qfx.report.agreement import Agreement
 from qfx.report.noise import paired_results
@@ -59,6 +59,21 @@ def reader(
 
 def can_generate(model: nn.Module) -> bool:
     return bool(getattr(model, "can_generate", bool)())
+
+
+def tokenizer_for(source: Source, options: Namespace) -> object:
+    """As it is, for a folder. Data that is not text needs none, so the model may lack one."""
+    if not (name := options.tokenizer or source.tokenizer):
+        return None
+    from qfx.bridges.transformers.hub import load_tokenizer
+
+    try:
+        return load_tokenizer(name, padding=False)
+    except Error as error:
+        if options.tokenizer:
+            raise
+        warn(f"The folder has no tokenizer. {error}")
+        return None
 
 
 def is_decoder(model: Anything) -> bool:

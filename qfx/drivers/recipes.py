@@ -11,6 +11,7 @@ from qfx import passes
 from qfx.data.batches import Batches
 from qfx.drivers.quality import Repairs, checked
 from qfx.drivers.read_only import ReadOnly, Written
+from qfx.drivers.writing import with_own_text
 from qfx.errors import Error
 from qfx.ir.module import Module
 from qfx.ir.numbers.target import Repair
@@ -69,6 +70,7 @@ class Recipe:
     distributed: bool | None
     edit: Edit | None = None
     overrides: Overrides | None = None
+    longer: Batches | None = None  # For `RoundWeights`: the data, with text that the model wrote.
 
     def __post_init__(self) -> None:
         if self.effort not in (0, 1, 2):
@@ -84,6 +86,9 @@ class Recipe:
         target = self.target
         if not (self.effort and isinstance(target, Target) and target.flow != "reference"):
             return self.unchecked(graph, batches, exclude)
+        writes = self.effort == 2 and target.weight.format.packed and not self.longer
+        if writes and (longer := with_own_text(graph, batches)):
+            return dataclasses.replace(self, longer=longer).run(graph, batches, exclude)
         last: list[Step] = []
 
         def prepare(repairs: Repairs) -> tuple[Module, HeldOut]:
@@ -159,6 +164,8 @@ class Recipe:
         if effort == 1:
             yield passes.RoundWeights(batches, distributed=shards, samples=few, depth=2)
             yield passes.CorrectBias(batches, distributed=shards)
+        elif effort == 2 and self.longer:
+            yield passes.RoundWeights(self.longer, distributed=shards, samples=2**10, room=2**32)
         elif effort == 2:
             yield passes.RoundWeights(batches, distributed=shards)
         yield from conversion(self.fold_weights)

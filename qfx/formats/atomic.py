@@ -100,4 +100,6 @@ def _failure(path: PathLike, error: OSError) -> Error:
     # Some libraries pass on only the text of the error.
     full = any(os.strerror(code) in str(error) for code in _NO_ROOM)
     remedy = "Free some space there" if full else "Check its folder"
-    return Error(f"Cannot write {path}: {error.strerror or error}. {remedy}, or use another folder.")
+    return Error(
+        f"Cannot write {path}: {error.strerror or error}. {remedy}, or use another folder."
+    )

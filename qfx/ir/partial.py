@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable, Mapping
-
 from typing import NoReturn
 
 import torch

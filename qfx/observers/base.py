@@ -26,7 +26,9 @@ class Seen(enum.IntEnum):
     VALUES = 3
 
 
-def qparams(spec: Spec, low: Tensor, high: Tensor, global_scale: float | None = None) -> tuple[Tensor, Tensor]:
+def qparams(
+    spec: Spec, low: Tensor, high: Tensor, global_scale: float | None = None
+) -> tuple[Tensor, Tensor]:
     """The scale and zero point that cover `low` to `high`, and represent zero exactly.
 
     The float32 steps are in the order of PyTorch's observers, so that the results are equal.

@@ -56,11 +56,15 @@ class Search(Observer):
 
 
 @torch.inference_mode()
-def best_range(spec: Spec, rows: Tensor, importance: Tensor | None, global_scale: float | None = None) -> Tensor:
+def best_range(
+    spec: Spec, rows: Tensor, importance: Tensor | None, global_scale: float | None = None
+) -> Tensor:
     """Each row's low and high end. They move inwards together, and then each on its own."""
 
     def error(ends: Tensor) -> Tensor:
-        scale, zero_point = (part[:, None] for part in qparams(spec, *ends, global_scale))
+        scale, zero_point = (
+            part[:, None] for part in qparams(spec, ends[0], ends[1], global_scale)
+        )
         zero_point = zero_point.float()
         exact = torch.addcdiv(zero_point, rows, scale)
         gaps = spec.format.round(exact).clamp_(spec.qmin, spec.qmax).sub_(exact).square_()

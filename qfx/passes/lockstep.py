@@ -3,7 +3,8 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,54 +14,118 @@ from torch.fx.node import map_arg
 from qfx.data.batches import Batches, blaming
 from qfx.errors import Error, progress
 from qfx.ir.analysis.shapes import example_shape
-from qfx.ir.edit import attribute, operand, value_of
+from qfx.ir.edit import attribute, is_float, operand, readers, value_of
 from qfx.ir.module import Module
+from qfx.ir.numbers import float4
 from qfx.ir.ops.experts import EXPERTS
-from qfx.ir.types import Runtime
+from qfx.ir.roles import role_of
+from qfx.ir.types import Function, Runtime
 
-_MOST_BYTES = 2**30
-
-Stop = Callable[[Sequence[Runtime]], Tensor | None]
+aten = torch.ops.aten
+Stop = Function
 """Given a layer's input in each batch, it may return another weight for the layer to run with.
 
 For experts, an input is a pair with the choices.
 """
+_Results = dict[Node, Runtime]
+
+
+class Exact(NamedTuple):
+    """A layer's input in the float model. If it has a residual, also that's error and the sum."""
+
+    input: Tensor
+    residual_error: Tensor | None = None
+    sum: Tensor | None = None
+
+
+def residual_of(layer: Node) -> Node | None:
+    """The earlier tensor to which a layer's result is added, if that is its only use."""
+    x = layer
+    while len(users := readers(x)) == 1 and role_of(users[0]) == "dropout":
+        x = users[0]
+    if len(users) != 1 or users[0].target is not aten.add.Tensor or users[0].kwargs:
+        return None
+    other = next((_unobserved(y) for y in users[0].all_input_nodes if y is not x), None)
+    if other is None or other.op == "get_attr" or not (other < layer and is_float(other)):
+        return None
+    return other if str(value_of(other).shape) == str(value_of(layer).shape) else None
 
 
 @torch.no_grad()
-def in_lockstep(graph: GraphModule, batches: Batches, stops: Mapping[Node, Stop]) -> None:
-    """Observers are skipped, and so is whatever no stop depends on.
+def in_lockstep(
+    graph: GraphModule,
+    batches: Batches,
+    stops: Mapping[Node, Stop],
+    compared: Collection[Node] = (),
+    room: int = 2**30,
+) -> None:
+    """Observers are skipped, but for those of FP4. So is whatever no stop depends on.
 
-    Only as many batches are run as keep the activations that are alive at once within 1 GiB.
+    The stops of the `compared` layers also get an `Exact` for each batch, from a second run with
+    the graph's own weights. Only as many batches are run as keep the activations that are alive at
+    once within `room`, or within half the size of the weights.
     """
     if not isinstance(graph, Module):
         raise Error("This pass needs a graph that `qfx.capture(model, example)` made.")
-    last_reader = _last_readers(graph, stops)
+    residuals = {node: x for node in compared if (x := residual_of(node))}
+    last_reader = _last_readers(graph, stops, residuals)
     nodes = [node for node in graph.graph.nodes if node in last_reader or node in stops]
     inputs = graph.graph.find_nodes(op="placeholder")
-    results = [dict(zip(inputs, x, strict=True)) for x in _affordable(graph, batches, last_reader)]
+    room = max(room, sum(x.nbytes for x in graph.parameters()) // 2) // (1 + bool(compared))
+    given = _affordable(graph, batches, last_reader, room)
+    results, exact = ([dict(zip(inputs, x, strict=True)) for x in given] for _ in range(2))
+    exact, started = exact if compared else [], itertools.count(1)
 
-    started = itertools.count(1)
-
-    def read(own: Mapping[Node, Runtime], x: Node) -> Runtime:
+    def read(own: _Results, x: Node) -> Runtime:
         return attribute(graph, x) if (x := _unobserved(x)).op == "get_attr" else own[x]
 
+    def run(
+        node: Node, each: Sequence[_Results], firsts: Sequence[Runtime] = (), weight: Runtime = None
+    ) -> None:
+        compute: Runtime = _linear if node.target is aten.linear.default else node.target
+        for index, own in enumerate(each):
+            args, kwargs = map_arg((node.args, node.kwargs), functools.partial(read, own))
+            args = (firsts[index], *args[1:]) if firsts else args
+            args = args if weight is None else (args[0], weight, *args[2:])
+            with blaming(f"Calibration batch {index}"):
+                own[node] = compute(*args, **kwargs)
+
+    def exactly(node: Node, ours: _Results, theirs: _Results) -> Exact:
+        if (other := residuals.get(node)) is None:
+            return Exact(read(theirs, operand(node)))
+        sums = theirs[other] + theirs[node]
+        return Exact(read(theirs, operand(node)), theirs[other] - ours[other], sums)
+
     for node in (node for node in nodes if node.op == "call_function"):
+        run(node, exact if node in last_reader or node in residuals else ())
+        seen, weight = list[Runtime](), None
         if node in stops:
             progress.info("Layer %d of %d", next(started), len(stops))
-        given = node.args[0:3:2] if node.target is EXPERTS else node.args[:1] and node.args[0]
-        seen = (map_arg(given, functools.partial(read, own)) for own in results)
-        weight = stops[node](list(seen)) if node in stops else None
-        compute = _linear if node.target is torch.ops.aten.linear.default else node.target
-        for index, own in enumerate(results):
-            if node in last_reader:
-                args, kwargs = map_arg((node.args, node.kwargs), functools.partial(read, own))
-                args = args if weight is None else (args[0], weight, *args[2:])
-                with blaming(f"Calibration batch {index}"):
-                    own[node] = compute(*args, **kwargs)
-            for x in _sources(node):
-                if last_reader.get(x) is node:
-                    own.pop(x, None)
+            first = node.args[0:3:2] if node.target is EXPERTS else node.args[0]
+            seen = [map_arg(first, functools.partial(read, own)) for own in results]
+            seen = _in_float4(graph, operand(node), seen)
+            more = (
+                [list(map(functools.partial(exactly, node), results, exact))]
+                if node in compared
+                else []
+            )
+            weight = stops[node](seen, *more)
+        run(
+            node,
+            results if node in last_reader else (),
+            seen * (node.target is not EXPERTS),
+            weight,
+        )
+        for x in (x for x in _sources(node, residuals) if last_reader.get(x) is node):
+            for own in (*results, *exact):
+                own.pop(x, None)
+
+
+def _in_float4(graph: GraphModule, x: Node, values: list[Runtime]) -> list[Runtime]:
+    observer = attribute(graph, x) if x.op == "call_module" else None
+    if not (observer and observer.spec.in_dynamic_blocks):
+        return values
+    return [float4.rounded(value, observer.global_scale()) for value in values]
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -76,21 +141,23 @@ def _unobserved(x: Node) -> Node:
     return _unobserved(operand(x)) if x.op == "call_module" and x.args else x
 
 
-def _sources(node: Node) -> set[Node]:
-    return set(map(_unobserved, node.all_input_nodes))
+def _sources(node: Node, residuals: Mapping[Node, Node] = {}) -> set[Node]:
+    return {*map(_unobserved, node.all_input_nodes), *filter(None, [residuals.get(node)])}
 
 
-def _last_readers(graph: GraphModule, stops: Mapping[Node, Stop]) -> dict[Node, Node]:
+def _last_readers(
+    graph: GraphModule, stops: Mapping[Node, Stop], residuals: Mapping[Node, Node]
+) -> dict[Node, Node]:
     """Each node that a stop depends on, with the last of those to read it."""
     found: dict[Node, Node] = {}
     for node in reversed(graph.graph.nodes):
-        for x in _sources(node) if node in found or node in stops else ():
+        for x in _sources(node, residuals) if node in found or node in stops else ():
             found.setdefault(x, node)
     return found
 
 
 def _affordable(
-    graph: Module, batches: Batches, last_reader: Mapping[Node, Node]
+    graph: Module, batches: Batches, last_reader: Mapping[Node, Node], most: int
 ) -> list[Sequence[Tensor]]:
     """Flat inputs. Activations are taken to grow as the inputs do, from the example's sizes."""
 
@@ -103,7 +170,7 @@ def _affordable(
         peak = max(peak, alive := alive + size(node) * (node in last_reader))
         alive -= sum(size(x) for x in _sources(node) if last_reader.get(x) is node)
     example = sum(map(size, graph.graph.find_nodes(op="placeholder")))
-    room, found = _MOST_BYTES * example / max(peak, 1), list[Sequence[Tensor]]()
+    room, found = most * example / max(peak, 1), list[Sequence[Tensor]]()
     for index, call in enumerate(batches):
         batches.check(index, call, graph.signature)
         flat = graph.signature.flatten(call.args, call.kwargs)

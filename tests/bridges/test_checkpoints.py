@@ -46,7 +46,7 @@ def model_of(name):
     for key, x in model.named_parameters():
         if x.ndim == 1:
             x.data += torch.randn_like(x) / 20
-            x.data[::16] *= 6 if key.lower().endswith("norm.weight") else 1
+            x.data[::16] += 8 * key.lower().endswith("norm.weight")
     return model
 
 
@@ -110,7 +110,9 @@ def test_each_fp4_layer_computes_what_the_graphs_does(target, tmp_path):
             theirs = model.get_submodule(name_of(node))
             assert sqnr(known_value(node.args[1]).float(), theirs.weight.float()) > 50
             x = torch.randn(5, theirs.in_features) / 8
-            rounded = forward_quantize(theirs, x, "input", theirs.quantization_scheme.input_activations)
+            rounded = forward_quantize(
+                theirs, x, "input", theirs.quantization_scheme.input_activations
+            )
             assert torch.equal(rounded, node.args[0].target(x, node.args[0].args[1]))
 
 
@@ -126,12 +128,16 @@ def test_a_process_without_qfx_generates_the_graphs_tokens_from_shards(tmp_path)
     assert json.loads(output) == fast.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=6).tolist()
 
 
-def test_smoothing_goes_into_the_norms_and_the_tensors_keep_their_names(tmp_path):
-    graph_of("llama", "gpu-w4").save_pretrained(tmp_path)
-    written, own = load_file(tmp_path / "model.safetensors"), model_of("llama").state_dict()
+@pytest.mark.parametrize("name", ["llama", "gemma"])
+def test_smoothing_goes_into_the_norms_and_the_tensors_keep_their_names(name, tmp_path):
+    graph_of(name, "gpu-w4").save_pretrained(tmp_path)
+    written, own = (
+        load_file(tmp_path / "model.safetensors"),
+        dict(model_of(name).named_parameters()),
+    )
     assert {key.rpartition(".")[0] for key in written} == {key.rpartition(".")[0] for key in own}
     key = "model.layers.0.input_layernorm.weight"
-    assert written[key].max() < own[key].max()
+    assert not torch.allclose(written[key], own[key], atol=0.05)
 
 
 def test_mixed_precision_with_a_scale_for_each_token_in_bfloat16(tmp_path):

@@ -83,7 +83,7 @@ def test_rounding_to_a_depth_rounds_later_layers_plainly_and_corrects_no_bias_tw
 def test_a_large_weight_is_rounded_in_pieces_as_it_would_be_whole(monkeypatch, target):
     layer, x = nn.Linear(64, 21), correlated(256, 64)
     whole = qfx.quantize(layer, x, target=target, effort=2)
-    monkeypatch.setattr("qfx.passes.recover.round_weights._MOST_VALUES", 64 * 8)
+    monkeypatch.setattr("qfx.passes.recover.feedback._MOST_VALUES", 64 * 8)
     assert torch.equal(qfx.quantize(layer, x, target=target, effort=2)(x), whole(x))
 
 

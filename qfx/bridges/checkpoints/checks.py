@@ -50,12 +50,12 @@ def warn_of_loaders(graph: Module, groups: Sequence[Anything]) -> None:
 def check_results(graph: Module, folder: Path) -> None:
     """Both run without rounding their activations, which would hide a small difference."""
     random = torch.Generator().manual_seed(0)
-    given = {
-        name: _drawn(name, x[:1], random) for name, x in plain_call(graph).kwargs.items()
-    }
+    given = {name: _drawn(name, x, random) for name, x in plain_call(graph).kwargs.items()}
     with muted(), quiet():
         model = read(folder)[0]
-        own = {k: x.to("cpu", model.dtype if x.is_floating_point() else None) for k, x in given.items()}
+        own = {
+            k: x.to("cpu", model.dtype if x.is_floating_point() else None) for k, x in given.items()
+        }
         expected = tensors_in(model(**own))[0]
     actual = reference.run(graph, graph.signature.flatten((), given), _unrounded)[0].cpu()
     if not close(expected, actual, max(4 * tolerance_for(expected), 0.01)):
@@ -64,11 +64,14 @@ def check_results(graph: Module, folder: Path) -> None:
 
 
 def _drawn(name: str, ones: Anything, random: torch.Generator) -> Anything:
+    ones = ones[:1]
     if ones.is_floating_point() and "mask" not in name:
         return torch.rand(ones.shape, generator=random).to(ones)
     if name.endswith("position_ids"):
         return ones.cumsum(-1) - 1
-    return torch.randint(3, 16, ones.shape, generator=random).to(ones) if "input_ids" in name else ones
+    return (
+        torch.randint(3, 16, ones.shape, generator=random).to(ones) if "input_ids" in name else ones
+    )
 
 
 def _unrounded(node: Node, args: Sequence[Runtime], compute: Function) -> Runtime:

@@ -21,7 +21,7 @@ def load(folder: Path) -> Module:
     if model.main_input_name != "input_ids":
         raise unreadable(f"its model takes {model.main_input_name}, and not tokens")
     ids = torch.arange(3, 19).view(2, 8)
-    example = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    example: dict[str, object] = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     example |= {"decoder_input_ids": ids[:, :5].clone()} if model.config.is_encoder_decoder else {}
     graph = apply([Canonicalize()], capture(model, Call((), example), {}), in_place=True)
     layers.insert(graph, model, found)

@@ -109,7 +109,9 @@ def _joined(parts: Sequence[Layer], pieces: Sequence[Piece]) -> Layer:
         raise schemes.unreadable(f"the experts beside {pieces[0].path} are in several formats")
     data, scale, zero_point = (
         torch.cat(column)[order]
-        for column in zip(*((x.data, x.grid.scale, x.grid.zero_point) for x in weights), strict=True)
+        for column in zip(
+            *((x.data, x.grid.scale, x.grid.zero_point) for x in weights), strict=True
+        )
     )
     shared = first.grid.global_scale if len({x.grid.global_scale for x in weights}) == 1 else None
     grid = dataclasses.replace(first.grid, scale=scale, zero_point=zero_point, global_scale=shared)

@@ -126,11 +126,15 @@ def _weight_from(path: str, tensors: Mapping[str, Tensor], own: Anything) -> Com
     scale, bits, block = tensors["weight_scale"], own.num_bits, own.group_size
     if (own.type, bits) == ("float", 4):
         data, whole = tensors["weight_packed"], tensors.get("weight_global_scale")
-        scale = torch.exp2(scale.float() - _EXPONENT_BIAS) if whole is None else scale.float() / whole
+        scale = (
+            torch.exp2(scale.float() - _EXPONENT_BIAS) if whole is None else scale.float() / whole
+        )
         grid = Grid.whole(FLOAT4, scale.clamp(min=float4.LEAST_POWER), 1)
         if whole is not None:  # A block of zeros may have a scale of 0.
             grid = dataclasses.replace(grid, scale=scale.clamp(min=float4.LEAST_SCALE / whole))
-        grid = dataclasses.replace(grid, block=block, global_scale=whole and float(whole))
+        grid = dataclasses.replace(
+            grid, block=block, global_scale=None if whole is None else float(whole)
+        )
         return Compressed(data, (len(data), 2 * data.shape[1]), grid)
     if own.type != "int" and ((own.type, bits) != ("float", 8) or scale.dtype == torch.uint8):
         raise unreadable(f"{path} is in a format of {bits} bits that qfx does not have")
@@ -147,7 +151,7 @@ def _weight_from(path: str, tensors: Mapping[str, Tensor], own: Anything) -> Com
         parts = [x.repeat_interleave(height, 0)[: len(values)] for x in parts]
     parts = [x.expand(len(values), -1).contiguous() for x in parts]
     if bool((parts[0] < 0).any()):  # Some tools mirror a block, to use its spare integer.
-        values, parts = _mirrored(values, *parts, block or values.shape[1])
+        values, parts = _mirrored(values, parts[0], parts[1], block or values.shape[1])
     dtype = FP8 if own.type == "float" else torch.int8 if bits > 4 else INT4
     if dtype != FP8 and parts[1].any():  # Engines have more kernels for zero points without a sign.
         dtype = torch.uint8 if bits > 4 else UINT4

@@ -51,7 +51,9 @@ def save_pretrained(
     with torch.device("meta"):
         model = facts.cls(config := copy.deepcopy(facts.config))
     layers = layers_in(graph, model)
-    if any(isinstance(x.weight, Compressed) and x.weight.grid.dtype == FLOAT4 for x in layers.values()):
+    if any(
+        isinstance(x.weight, Compressed) and x.weight.grid.dtype == FLOAT4 for x in layers.values()
+    ):
         dtype = torch.bfloat16  # The library unpacks FP4 to no other.
     config.dtype, config.architectures = dtype, [facts.cls.__name__]
     untied = _untie(model, layers)
@@ -151,12 +153,12 @@ def _compressed(
     layers: Mapping[str, Layer], held: Mapping[str, list[Piece]]
 ) -> tuple[dict[str, Tensor], list[Anything]]:
     """The tensors, and the schemes with their targets. Experts have schemes of their own."""
-    tensors, groups = {}, dict[tuple[bool, str], Anything]()
+    tensors, groups = dict[str, Tensor](), dict[tuple[bool, str], Anything]()
     for key, pieces in held.items():
         weight, given, experts = layers[key].weight, layers[key].input, not key.endswith(".weight")
         assert isinstance(weight, Compressed)
         scheme = schemes.scheme_of(key, weight.grid, given)
-        scheme = groups.setdefault((experts, repr(scheme)), scheme)
+        scheme = groups[kind] = groups.get(kind := (experts, repr(scheme))) or scheme
         for path, rows in pieces:
             own = schemes.tensors_of(weight, rows, given, scheme)
             tensors |= {f"{path}.{leaf}": _dense(x) for leaf, x in own.items()}

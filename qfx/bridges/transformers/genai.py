@@ -49,7 +49,9 @@ def export(
     assert generation is not None
     ends = (getattr(x, "eos_token_id", None) for x in (generation, config, tokenizer))
     if (end := next((x for x in ends if x is not None), None)) is None:
-        raise Error(f"{format} needs a token that ends a text. Set `generation_config.eos_token_id`.")
+        raise Error(
+            f"{format} needs a token that ends a text. Set `generation_config.eos_token_id`."
+        )
     generation.eos_token_id = end
     with filling(folder, lambda _: False) as draft:
         _keep_configs(Path(folder), draft, config, generation, tokenizer)
@@ -84,7 +86,9 @@ def _decoder_of(graph: Module, format: str) -> Decoder:
 
 def _keep_configs(folder: Path, draft: Path, *parts: Anything) -> None:
     if any(folder.glob("*.safetensors")) or any(folder.glob("pytorch_model*.bin")):
-        raise Error(f"{folder} holds a checkpoint, whose config would be lost. Name another folder.")
+        raise Error(
+            f"{folder} holds a checkpoint, whose config would be lost. Name another folder."
+        )
     for part in parts:
         if part is not None:
             part.save_pretrained(draft)
@@ -116,7 +120,7 @@ def _for_onnxruntime(graph: Module, adapt: Function, settings: object, folder: P
 
     def run(calls: Sequence[dict[str, Tensor]]) -> list[Tensor]:
         session = require("onnxruntime", "The check").InferenceSession(folder / "model.onnx")
-        names, results = [x.name for x in session.get_inputs()], []
+        names, results = [x.name for x in session.get_inputs()], list[Tensor]()
         past = [torch.zeros(1, x.shape[1], 0, x.shape[3]).numpy() for x in state]
         for call in calls:
             given = {name: x.numpy() for name, x in call.items() if name in names}
@@ -135,7 +139,7 @@ def _settings(graph: Module, interface: Decoder, generation: Anything) -> dict[s
     own = {k: x for part in (config, generation) for k, x in vars(part).items() if x is not None}
     ends = torch.tensor(generation.eos_token_id).flatten().tolist()
     plain = {name: name for name in (decoders.IDS, decoders.MASK, decoders.POSITIONS)}
-    decoder = {
+    decoder: dict[str, object] = {
         "filename": "model.onnx",
         "session_options": {"provider_options": []},
         "head_size": width,
@@ -167,7 +171,9 @@ def _check(graph: Module, run: Function, format: str) -> None:
         {name: x[:, start * (name != decoders.MASK) : end].clone() for name, x in whole.items()}
         for start, end in ((0, 16), (16, 17), (17, 24))
     ]
-    given = {name: x for name, x in whole.items() if name in graph.signature.arguments}
+    given: dict[str, object] = {
+        name: x for name, x in whole.items() if name in graph.signature.arguments
+    }
     inputs, logits = graph.signature.flatten((), given), torch.cat(run(calls), 1)
     only = graph.sharing_weights()
     only.graph.output_node().args = (results_of(only)[:1],)

@@ -30,7 +30,8 @@ def load_model(name: str, dtype: torch.dtype, pretrained: bool) -> nn.Module:
         ) from error
 
 
-def load_tokenizer(name: str) -> Anything:
+def load_tokenizer(name: str, *, padding: bool = True) -> Anything:
+    """With `padding`, it is set to pad on the right."""
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, **_SAFELY)
         if len(tokenizer) <= len(tokenizer.all_special_ids):  # It makes one up, for a bare config.
@@ -39,6 +40,8 @@ def load_tokenizer(name: str) -> Anything:
         raise Error(
             f"Cannot load a tokenizer from {name!r}: {summary(error)} Name one with --tokenizer."
         ) from error
+    if not padding:
+        return tokenizer
     if tokenizer.pad_token is None:  # The mask hides it, so any token will do.
         tokenizer.pad_token = tokenizer.eos_token or tokenizer.convert_ids_to_tokens(0)
     tokenizer.padding_side = "right"

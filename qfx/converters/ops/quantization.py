@@ -57,7 +57,9 @@ def round_to_float4(net: Network, x: Value, global_scale: float | None) -> Value
     blocks = net.reshape(net.cast(x, torch.float32), (*x.shape[:-1], x.shape[-1] // size, size))
     peaks = net.reduce("max", net.unary("abs", blocks), [-1])
     if global_scale is None:
-        scale = _power_below(net, net.binary("mul", peaks, 0.5 / float4.RISES_AT), float4.LEAST_POWER)
+        scale = _power_below(
+            net, net.binary("mul", peaks, 0.5 / float4.RISES_AT), float4.LEAST_POWER
+        )
     else:
         scale = net.binary("mul", net.binary("div", peaks, float4.VALUES.max), global_scale)
         scale = net.binary("max", _round_to_float(net, scale, float4.SCALES), float4.LEAST_SCALE)

@@ -25,7 +25,7 @@ def for_pipelines(model: onnx.ModelProto, signature: Signature, made: Mapping[st
         layer, kind = n // 2, ("key", "value")[n % 2]
         names |= {signature.inputs[i].name: PAST % layer + kind, first + n: PRESENT % layer + kind}
     rename(graph := model.graph, dataclasses.replace(signature, file_names=names))
-    nodes, given = [], {x.name: x for x in graph.input}
+    nodes, given = list[onnx.NodeProto](), {x.name: x for x in graph.input}
 
     def add(op: str, *inputs: str, name: str = "", **attributes: object) -> str:
         name = name or f"{_PREFIX}{len(nodes)}"
@@ -43,7 +43,9 @@ def for_pipelines(model: onnx.ModelProto, signature: Signature, made: Mapping[st
         else:
             ends = (number(0), cut) if kind == "old" else (cut, number(_END))
             result = add("Slice", MASK, *ends, number(1))
-        add("Cast", result, name=_PREFIX + name, to=given[_PREFIX + name].type.tensor_type.elem_type)
+        add(
+            "Cast", result, name=_PREFIX + name, to=given[_PREFIX + name].type.tensor_type.elem_type
+        )
         graph.input.remove(given[_PREFIX + name])
     rows = given[IDS].type.tensor_type.shape.dim[0].dim_param
     mask = helper.make_tensor_value_info(MASK, TensorProto.INT64, [rows, "total_sequence_length"])

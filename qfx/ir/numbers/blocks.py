@@ -12,6 +12,8 @@ from torch import Tensor
 
 from qfx.ir.numbers import float4
 from qfx.ir.numbers.formats import format_of
+from qfx.ir.private import Op
+from qfx.ir.types import Function
 
 
 def spread(part: Tensor, shape: Sequence[int], axis: int | None, block: int | None) -> Tensor:
@@ -79,7 +81,7 @@ _LIBRARY.define(
     f"dequantize({_PARAMETERS}, *, ScalarType? out_dtype=None, int[]? shape=None) -> Tensor"
 )
 Q, DQ = torch.ops.qfx.quantize.default, torch.ops.qfx.dequantize.default
-KERNELS = {Q: quantize, DQ: dequantize, float4.ROUND: float4.rounded}
+KERNELS: dict[Op, Function] = {Q: quantize, DQ: dequantize, float4.ROUND: float4.rounded}
 """Each op in terms of ATen's."""
 
 for _op in (Q, DQ):

@@ -63,7 +63,9 @@ class Grid:
         return Grid(scale.reshape(shape), zero_point.contiguous(), *rest)
 
     @staticmethod
-    def for_spec(spec: Spec, scale: Tensor, zero_point: Tensor, global_scale: float | None = None) -> "Grid":
+    def for_spec(
+        spec: Spec, scale: Tensor, zero_point: Tensor, global_scale: float | None = None
+    ) -> "Grid":
         shape = scale.shape if spec.block_size else () if spec.axis is None else (-1,)
         scale, zero_point = scale.float().reshape(shape), zero_point.long().reshape(shape)
         axis = spec.block_axis if spec.block_size else spec.axis

@@ -86,7 +86,7 @@ class Spec:
 
     @property
     def has_global_scale(self) -> bool:
-        """Whether it is NVFP4, whose one scale for the tensor is observed, even if it is dynamic."""
+        """Whether it is NVFP4, whose scale for the tensor is observed, even if it is dynamic."""
         return self.dtype == FLOAT4 and self.block_size == float4.NVFP4
 
     @property

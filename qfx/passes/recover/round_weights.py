@@ -2,35 +2,24 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
-from torch.nn import functional
 
 from qfx.ir.edit import operand
 from qfx.ir.numbers.compressed import Compressed
-from qfx.ir.numbers.grid import Grid
 from qfx.ir.roles import WEIGHTED, role_of
-from qfx.observers.paired import PAIR_LIMIT, Paired, has_pairs
-from qfx.observers.search import Search
 from qfx.passes import distributed
-from qfx.passes.lockstep import in_lockstep
+from qfx.passes.lockstep import Exact, in_lockstep, residual_of
 from qfx.passes.recover.correct_bias import Means
+from qfx.passes.recover.drift import Drift
+from qfx.passes.recover.feedback import Feedback, rounds_in_pairs
 from qfx.passes.recover.layers import Layer, layers
 from qfx.passes.recover.round_experts import expert_layers, round_each
 from qfx.passes.running import DataPass
 
-_BLOCK, _STRIP = 32, 256
-_LEAST_ROWS, _ROWS_PER_INPUT = 8192, 4
-_AT_ONCE = 4096  # Rows in one product.
-_MOST_VALUES = 2**23  # Of a weight that are rounded together, which takes six copies of them.
 _MOST_INPUTS, _FEW_INPUTS = 2**14, 2**10
-_INPUTS_PER_ROW = 16  # With fewer rows than this allows, the data is an example and no more.
-_DAMPING = 0.01
-_PRIOR = 0.3
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -40,6 +29,7 @@ class RoundWeights(DataPass):
     Weights are rounded one input at a time, the largest input first, and those not yet rounded
     move to make up for each error, as far as their inputs are correlated with its input. Before
     that, a "search" observer searches again, with each error weighed by what it will cost.
+    A linear layer in 4 bits is first corrected for the errors of the layers before it.
     If the input is quantized too, the bias is then corrected, as by `CorrectBias`.
 
     It goes through the model once, and holds one layer's correlations at a time. A weight is
@@ -48,12 +38,14 @@ class RoundWeights(DataPass):
 
     Attributes:
         batches, inputs, distributed: The calibration data, as for `qfx.quantize`.
-        samples: About how many samples it runs, if 1 GiB holds their activations.
+        samples: About how many samples it runs, if there is room for their activations.
+        room: The bytes for those, or half the size of the model's weights if that is more.
         depth: If given, it takes only layers of up to 1,024 inputs that are at most this many
             layers deep. Their inputs, such as pixels, are the most correlated, and cost the least.
     """
 
     samples: int = 128
+    room: int = 2**30
     depth: int | None = None
 
     needs = ("observed", "calibrated")
@@ -62,18 +54,22 @@ class RoundWeights(DataPass):
         sharded, found = distributed.is_sharded(self.distributed), layers(graph)
         if self.depth is not None:
             found = _early(graph, found, self.depth)
-        latest: dict[object, _Feedback | None] = {}
+        latest: dict[object, tuple[Feedback | None, Drift | None]] = {}
 
-        def stop(layer: Layer, inputs: Sequence[Tensor]) -> Tensor:
-            inputs = [x for x in inputs if x.numel()]
+        def stop(layer: Layer, inputs: Sequence[Tensor], exact: Sequence[Exact] = ()) -> Tensor:
+            inputs, exact = [x for x in inputs if x.numel()], [x for x in exact if x.input.numel()]
             if _is_compensated(layer):
                 # Linear layers that read one tensor in turn share its correlations.
-                key = layer.input if layer.weight.ndim == 2 else layer, _in_pairs(layer)
+                alone = layer.weight.ndim > 2 or (_drifts(layer) and residual_of(layer.node))
+                key = layer if alone else layer.input, rounds_in_pairs(layer), _drifts(layer)
                 if key not in latest:
                     latest.clear()
-                    latest[key] = _Feedback.of(layer, inputs, sharded)
-                if feedback := latest[key]:
-                    layer.set_rounded(feedback.rounded(layer))
+                    drift = Drift(exact) if _drifts(layer) else None
+                    latest[key] = Feedback.of(layer, inputs, sharded, drift), drift
+                feedback, drift = latest[key]
+                if feedback:
+                    wanted = drift.corrected(layer.weight) if drift else layer.weight
+                    layer.set_rounded(feedback.rounded(layer, wanted))
             weight = layer.quantized_weight()
             if layer.input_grid:
                 means = Means(layer)
@@ -83,8 +79,8 @@ class RoundWeights(DataPass):
             return weight.to(layer.weight.dtype)
 
         def one_expert(layer: Layer, inputs: Sequence[Tensor]) -> Compressed | None:
-            feedback = _Feedback.of(layer, inputs, sharded)
-            return feedback.rounded(layer) if feedback else None
+            feedback = Feedback.of(layer, inputs, sharded)
+            return feedback.rounded(layer, layer.weight) if feedback else None
 
         def experts(layer: Layer, calls: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
             round_each(layer, calls, one_expert)
@@ -94,7 +90,9 @@ class RoundWeights(DataPass):
         stops = {layer.node: functools.partial(stop, layer) for layer in wanted}
         for layer in filter(_is_compensated, expert_layers(graph) if self.depth is None else ()):
             stops[layer.node] = functools.partial(experts, layer)
-        in_lockstep(graph, self._data(graph).first(self.samples, graph), stops)
+        compared = {x.node for x in wanted if _is_compensated(x) and _drifts(x)}
+        batches = self._data(graph).first(self.samples, graph)
+        in_lockstep(graph, batches, stops, compared, self.room)
         return bool(stops)
 
 
@@ -107,145 +105,13 @@ def _early(graph: GraphModule, found: Sequence[Layer], depth: int) -> list[Layer
     return [layer for layer in small if depths[layer.node] <= depth]
 
 
+def _drifts(layer: Layer) -> bool:
+    """In 8 bits, the errors of earlier layers are too small to be worth a second run."""
+    return layer.weight.ndim == 2 and layer.observer.spec.format.packed and not layer.input_grid
+
+
 def _is_compensated(layer: Layer) -> bool:
     observed, spec = operand(layer.node, 1), layer.observer.spec
     by_result = (spec.axis or 0) % layer.weight.ndim == 0
     small = layer.groups * layer.weight.shape[1:].numel() ** 2 <= _MOST_INPUTS**2
     return small and by_result and len(observed.users) == 1 and layer.observer.calls_per_batch == 1
-
-
-def _in_pairs(layer: Layer) -> bool:
-    return isinstance(layer.observer, Paired) and has_pairs(layer.weight, layer.observer.spec.axis)
-
-
-def _rows(layer: Layer, x: Tensor, count: int, random: torch.Generator) -> Tensor:
-    """Some of the inputs to single results, as (group, row, input).
-
-    A conv's inputs are ordered by place in the window first, so that channels stay neighbours.
-    """
-    if layer.weight.ndim == 2:
-        x = x.reshape(-1, x.shape[-1])
-        places: Sequence[int] = x.shape[:1]
-    else:
-        window = layer.window()
-        x = x if x.ndim == len(window) + 2 else x[None]
-        x = functional.pad(x, [side for axis in reversed(window) for side in [axis[2]] * 2])
-        for axis, (size, stride, _, dilation) in enumerate(window, 2):
-            x = x.unfold(axis, dilation * (size - 1) + 1, stride)[..., ::dilation]
-        x, places = x.movedim(1, -1), (len(x), *x.shape[2 : len(window) + 2])
-    if (total := math.prod(places)) > count:
-        chosen = torch.randperm(total, generator=random)[:count]
-        x = x[torch.unravel_index(chosen.sort().values, places)]
-    rows = x.float().reshape(
-        min(total, count), layer.weight.shape[2:].numel(), layer.groups, layer.weight.shape[1]
-    )
-    return rows.permute(2, 0, 1, 3).flatten(2)
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Feedback:
-    """How a layer's rounding errors are passed on.
-
-    Attributes:
-        order: The inputs, in the order that they are rounded. The other two are in that order.
-        shares: (group, j, k): how much of the error at input j is added to input k.
-        costs: (group, j): the squared error in the results that is left of one at input j.
-    """
-
-    order: Tensor
-    shares: Tensor
-    costs: Tensor
-
-    @staticmethod
-    def of(layer: Layer, inputs: Sequence[Tensor], sharded: bool) -> "_Feedback | None":
-        size, random, count = layer.weight.shape[1:].numel(), torch.Generator().manual_seed(0), 0
-        sums = torch.zeros(layer.groups, size, size, device=layer.weight.device)
-        quota = math.ceil(max(_LEAST_ROWS, _ROWS_PER_INPUT * size) / max(len(inputs), 1))
-        together = math.ceil(_AT_ONCE / quota)
-        for first_batch in range(0, len(inputs), together):
-            some = inputs[first_batch : first_batch + together]
-            rows = torch.cat([_rows(layer, x, quota, random) for x in some], 1)
-            count += rows.shape[1]
-            for start in range(0, size, _STRIP):  # The other half is the same.
-                end = start + _STRIP
-                sums[:, start:end, :end].baddbmm_(rows[..., start:end].mT, rows[..., :end])
-        sums = sums.tril_().add_(sums.tril(-1).mT)
-        sums, count = distributed.summed(sums, sharded), sum(distributed.gathered(count, sharded))
-        if count * _INPUTS_PER_ROW < size:
-            return None
-        diagonal = sums.diagonal(dim1=1, dim2=2)
-        typical = diagonal.median(1, keepdim=True).values.maximum(diagonal.mean(1, True) / 1000)
-        # The fewer rows there are for each input, the less their products can be trusted.
-        diagonal += (diagonal + typical) / 2 * (_DAMPING + _PRIOR * size / count) + (typical == 0)
-        width = 2 if _in_pairs(layer) else 1  # The two of a pair must stay together.
-        first = diagonal.sum(0).view(-1, width).sum(1).argsort(descending=True, stable=True)
-        order = (first[:, None] * width + torch.arange(width, device=first.device)).flatten()
-        # Factoring with the inputs reversed gives the feedback without inverting anything.
-        sums = sums[:, order.flip(0)[:, None], order.flip(0)]
-        factor, failed = torch.linalg.cholesky_ex(sums)
-        del sums
-        factor = factor.flip(1, 2)
-        ends = factor.diagonal(dim1=1, dim2=2).clone()
-        # A failure means that the products overflowed.
-        return None if failed.any() else _Feedback(order, factor.div_(ends[:, None]), ends.square())
-
-    def rounded(self, layer: Layer) -> Compressed:
-        weight = layer.weight
-        if isinstance(layer.observer, Search):
-            layer.observer.fit(weight, self._as_weight(self.costs.T[..., None], weight))
-        grid = layer.observer.grid()
-        paired, in_pairs = isinstance(layer.observer, Paired), _in_pairs(layer)
-        reach = PAIR_LIMIT // 2 if paired and not in_pairs else math.inf
-        bounds = max(grid.qmin, -reach), min(grid.qmax, reach)
-        values = torch.empty(weight.shape, dtype=grid.format.storage, device=weight.device)
-        apart = layer.groups == 1 and not (grid.block and grid.axis == 0)
-        for rows, own in grid.in_rows(weight, _MOST_VALUES if apart else weight.numel()):
-            some = weight[rows]
-            exact, scale, zero = (self._by_input(x, some) for x in (some, *own.over(some.shape)))
-            values[rows] = self._as_weight(
-                self._round(exact, scale, zero, bounds, grid, in_pairs), some
-            )
-        return Compressed(grid.format.pack(values), weight.shape, grid)
-
-    def _by_input(self, x: Tensor, weight: Tensor) -> Tensor:
-        """From the weight's shape to (input, group, result)."""
-        x, groups = x.to(weight.device, torch.float32), len(self.costs)
-        if not x.ndim or x[0].numel() == 1:
-            each = x.flatten().expand(len(weight)).reshape(groups, -1)
-            return each.expand(len(self.order), -1, -1)
-        rows = x.movedim(1, -1).reshape(groups, len(weight) // groups, -1)
-        return rows.permute(2, 0, 1).contiguous()[self.order]
-
-    def _as_weight(self, x: Tensor, weight: Tensor) -> Tensor:
-        rows = x[self.order.argsort()].permute(1, 2, 0)
-        rows = rows.expand(-1, len(weight) // len(self.costs), -1)
-        return rows.reshape(len(weight), *weight.shape[2:], weight.shape[1]).movedim(-1, 1)
-
-    @torch.inference_mode()  # A quarter of the time of these small ops is bookkeeping.
-    def _round(
-        self,
-        exact: Tensor,
-        scale: Tensor,
-        zero_point: Tensor,
-        bounds: tuple[float, float],
-        grid: Grid,
-        in_pairs: bool,
-    ) -> Tensor:
-        """The quantized values. Each tensor is (input, group, result)."""
-        moved, errors, values = exact.clone(), torch.empty_like(exact), torch.empty_like(exact)
-        for start in range(0, len(exact), _BLOCK):
-            end = min(start + _BLOCK, len(exact))
-            passed_on = self.shares[:, :start, start:end].mT @ errors[:start].transpose(0, 1)
-            moved[start:end] += passed_on.transpose(0, 1)
-            shares = self.shares[:, start:end, start:end].permute(1, 2, 0)[..., None]
-            rows = (
-                x[start:end].unbind() for x in (exact, moved, scale, zero_point, errors, values)
-            )
-            for j, (wanted, now, step, zero, error, value) in enumerate(zip(*rows, strict=True)):
-                torch.add(grid.format.round(now / step), zero, out=value).clamp_(*bounds)
-                if in_pairs and j % 2:
-                    other = values[start + j - 1]
-                    value.clamp_(-PAIR_LIMIT - other, PAIR_LIMIT - other)
-                torch.addcmul(wanted, zero - value, step, out=error)
-                moved[start + j + 1 : end].addcmul_(shares[j, j + 1 :], error)
-        return values

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from torch.fx import GraphModule, Node
 from qfx.ir.analysis.origin import name_of
 from qfx.ir.analysis.served import is_served
 from qfx.ir.analysis.shapes import example_shape
-from qfx.ir.edit import add_call, add_constant, literal, operand, value_of
+from qfx.ir.edit import add_call, add_constant, literal, operand, owner_of, value_of
 from qfx.ir.numbers.annotations import annotation_of, input_edges, input_points, set_reason
 from qfx.ir.numbers.reasons import SMOOTHING
 from qfx.ir.private import Op
@@ -29,6 +30,9 @@ aten = torch.ops.aten
 _LEAST_GAIN = 1.25  # A layer's noise must fall by 1 dB, to be worth two more ops.
 _LEAST_CONV_GAIN = 4.0  # 6 dB, as a depthwise conv is little more work than the multiply.
 _LEAST_SHARE = 0.1  # Of the multiply-adds. Below that, linear layers are not worth a run.
+_LEAST_FOLDING = 0.75
+_Readers = dict[tuple[Node, int, int], list[Node]]
+"""Layers by their input, its axis of channels, and the number of their quantized operands."""
 _LARGE = 2**29  # Bytes of weights. Past this, dividing them for each batch beats keeping a copy.
 
 
@@ -43,8 +47,9 @@ class SmoothQuant(DataPass):
     Layers that read one tensor share `c` and `s`. An input with rows of zeros is not centred.
     Linear layers stay as they are if they have under a tenth of the multiply-adds.
 
-    In a model of transformers whose weights alone are quantized, or which is to fit a checkpoint,
-    `c` is 0, and the norm or the layer before takes the division. If none can, the layer stays.
+    In a graph that is to fit a checkpoint, `c` is 0, and the norm or the layer before takes the
+    division. If none can, the layer stays. So it is in any model of transformers whose weights
+    alone are quantized, if that leaves out less than a quarter of the work.
 
     A conv's input is scaled too, if the conv is depthwise or follows a GELU, SiLU or Mish. If the
     input comes from a conv, directly or past a ReLU, that conv's weights take the division.
@@ -63,7 +68,7 @@ class SmoothQuant(DataPass):
         found = list(filter(_may_gain, graph.graph.nodes))
         work = {n: multiply_adds(n, example_shape) for n in graph.graph.nodes}
         own = sum(work[node] for node in found if role_of(node) == "linear")
-        readers: dict[tuple[Node, int, int], list[Node]] = collections.defaultdict(list)
+        readers: _Readers = collections.defaultdict(list)
         for node in found:
             if role_of(node) == "conv" or own >= _LEAST_SHARE * sum(work.values()):
                 axis = 1 - value_of(node.args[1]).ndim
@@ -76,13 +81,14 @@ class SmoothQuant(DataPass):
         sharded, changed = distributed.is_sharded(self.distributed), False
         weights = (value_of(node.args[1]) for nodes in readers.values() for node in nodes)
         large = sum(weight.nbytes for weight in weights) > _LARGE
+        must_fold = is_served(graph) or _nearly_all_fold(readers, work)
         for (x, axis, quantized), nodes in readers.items():
             shards = distributed.gathered(seen[x, axis], sharded)
             if not (parts := [part for shard in shards for part in shard]):
                 continue
             channels = functools.reduce(Channels.merge, parts)
             layers = {node: both for node in nodes if (both := constant_parameters(node))}
-            folds = axis == -1 and _must_fold(graph, quantized)
+            folds = axis == -1 and must_fold
             if not (before := folds and source_of(x, layers)) and folds:
                 continue
             channels = dataclasses.replace(channels, padded=True) if folds else channels
@@ -101,8 +107,12 @@ class SmoothQuant(DataPass):
         return changed
 
 
-def _must_fold(graph: GraphModule, quantized: int) -> bool:
-    return is_served(graph) or (quantized == 1 and State(graph).parameters is not None)
+def _nearly_all_fold(readers: _Readers, work: Mapping[Node, int]) -> bool:
+    each = {key: sum(map(work.__getitem__, layers)) for key, layers in readers.items()}
+    if any(n != 1 or State(owner_of(x)).parameters is None for x, _, n in each):
+        return False
+    folding = sum(own for key, own in each.items() if source_of(key[0], readers[key]))
+    return folding >= _LEAST_FOLDING * sum(each.values())
 
 
 def _may_gain(node: Node) -> bool:
@@ -119,7 +129,9 @@ def _may_gain(node: Node) -> bool:
         return False
     formats = {position: spec.format for position, _, spec in edges}
     alone = linear and formats.keys() == {1} and formats[1].packed
-    return (alone or formats.keys() == {0, 1}) and all(x.integer or x.packed for x in formats.values())
+    return (alone or formats.keys() == {0, 1}) and all(
+        x.integer or x.packed for x in formats.values()
+    )
 
 
 def _source(x: Node, layers: Layers) -> Node | None:

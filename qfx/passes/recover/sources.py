@@ -54,11 +54,11 @@ def source_of(x: Node, users: Collection[Node]) -> Source | None:
             return Source(layer, start=sum(piece.shape[-1] for piece in pieces[:index]))
     if op_of(x) in _NORMS:
         places = tuple(i for i in _NORMS[op_of(x)] if x.args[i] is not None)
-        own = 2 in places and all(_is_parameter(x.args[i], width) for i in places)
+        own = 2 in places and all(_parameter_in(x.args[i], width) for i in places)
         return Source(x, places) if own else None
     linear = op_of(x) in _PASSING or role_of(x) == "dropout"
     for i, y in enumerate(x.args[: 2 if op_of(x) is aten.mul else int(linear)]):
-        if _is_parameter(y, width):
+        if _parameter_in(y, width):
             return Source(x, (i,))
         fits = isinstance(y, Node) and getattr(value_of(y), "shape", ())[-1:] == (width,)
         if fits and x.args.count(y) == 1 and (found := source_of(operand(x, i), [x])):
@@ -72,19 +72,28 @@ def _takes_rows(x: Node) -> bool:
     return both is not None and both[0].ndim == 2 and by_rows
 
 
-def _is_parameter(x: object, width: int) -> bool:
-    """Whether it is one of the model's own vectors, which only one op reads."""
-    if not isinstance(x, Node) or getattr(constant_of(x), "shape", ()) != (width,):
-        return False
+def _parameter_in(x: object, width: int) -> tuple[str, int] | None:
+    """The name of the model's vector that one op reads here, and the 0 or 1 that was added to it."""
+    vector = constant_of(x)
+    if not isinstance(x, Node) or vector is None or vector.shape != (width,):
+        return None
     reads = [y for y in x.graph.find_nodes(op="get_attr", sort=False) if y.target == x.target]
-    return len(reads) == len(x.users) == 1 and x.target in (State(owner_of(x)).parameters or ())
+    own, name = State(owner_of(x)).parameters or {}, str(x.target)
+    if len(reads) > 1 or len(x.users) > 1:
+        return None
+    if name in own:
+        return name, 0
+    name = f"{name.rpartition('.')[0]}.weight"  # Canonicalize has folded a cast, or a sum.
+    fits = (n for n in (0, 1) if name in own and vector.cpu().equal(own[name].to(vector.dtype) + n))
+    return next(((name, n) for n in fits), None)
 
 
 def _rescale_parameter(node: Node, place: int, factor: Tensor) -> None:
     old, state = operand(node, place), State(owner_of(node))
-    vector = constant_of(old)
-    assert vector is not None and state.parameters is not None
-    vector = (vector * factor).to(vector.dtype)
-    state.parameters = {**state.parameters, str(old.target): vector.cpu().clone()}
-    node.update_arg(place, add_constant(node, f"{old.target}_smoothed", vector))
+    vector, found = constant_of(old), _parameter_in(old, len(factor))
+    assert vector is not None and found and state.parameters
+    name, offset = found
+    own = (vector * factor - offset).to(state.parameters[name].dtype)
+    state.parameters = {**state.parameters, name: own.cpu()}
+    node.update_arg(place, add_constant(node, f"{name}_smoothed", own.to(vector.dtype) + offset))
     free(old)
