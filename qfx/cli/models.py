@@ -54,7 +54,7 @@ def load_model(name: str, weights: str | None = None, dtype: str | None = None) 
         re.fullmatch(r"(?!timm/)\w[\w.-]*/[\w.-]+", name) and path.suffix.lower() not in _READERS
     )
     if (config := path / "config.json").is_file() and b"compressed-tensors" in config.read_bytes():
-        return Source(qfx.load(path), tokenizer=name)
+        return Source(api.load(path), tokenizer=name)
     if config.is_file() or name.startswith("hf:") or (hosted and not path.exists()):
         return _from_transformers(name.removeprefix("hf:"), weights, dtype or "float32")
     if read := _READERS.get(path.suffix.lower()):

@@ -158,7 +158,8 @@ def _compressed(
         weight, given, experts = layers[key].weight, layers[key].input, not key.endswith(".weight")
         assert isinstance(weight, Compressed)
         scheme = schemes.scheme_of(key, weight.grid, given)
-        scheme = groups[kind] = groups.get(kind := (experts, repr(scheme))) or scheme
+        kind = experts, repr(scheme)
+        scheme = groups[kind] = groups.get(kind) or scheme
         for path, rows in pieces:
             own = schemes.tensors_of(weight, rows, given, scheme)
             tensors |= {f"{path}.{leaf}": _dense(x) for leaf, x in own.items()}

@@ -73,7 +73,7 @@ def _takes_rows(x: Node) -> bool:
 
 
 def _parameter_in(x: object, width: int) -> tuple[str, int] | None:
-    """The name of the model's vector that one op reads here, and the 0 or 1 that was added to it."""
+    """The name of the model's vector that one op reads here, and the 0 or 1 added to it."""
     vector = constant_of(x)
     if not isinstance(x, Node) or vector is None or vector.shape != (width,):
         return None
