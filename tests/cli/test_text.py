@@ -39,6 +39,23 @@ def test_a_folder_is_quantized_on_text_and_judged_by_its_next_tokens(capsys, mon
     assert "Pass --tokenizer tiny" in capsys.readouterr().err
 
 
+@pytest.mark.filterwarnings("always:The checkpoint has scales")
+def test_folders_for_servers_are_written_with_the_tokenizer_and_a_checkpoint_is_read(tmp_path, capsys):
+    model_of("llama").save_pretrained("tiny")
+    command = ["quantize", "tiny", "a.txt", "--target=cpu-w8", "--effort=0"]
+    assert main([*command, "-o", "ort", "--format=onnxruntime-genai"]) == 0
+    assert {"genai_config.json", "tokenizer.json"} < {x.name for x in (tmp_path / "ort").iterdir()}
+    assert main([*command, "-o", "small", "--format=compressed-tensors", "--kv-cache"]) == 0
+    config = json.loads((tmp_path / "small" / "config.json").read_text())
+    assert config["quantization_config"]["kv_cache_scheme"]["type"] == "float"
+    capsys.readouterr()
+    assert main(["evaluate", "small", "a.txt", "--reference=tiny", "--json"]) == 0
+    facts, said = capsys.readouterr()
+    assert 0 < json.loads(facts)["kl_divergence"] < 0.01 and "keeps its own in float" in said
+    assert main([*command, "-o", "q.qfx", "--kv-cache"]) == 1
+    assert "needs --format compressed-tensors" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("contents, phrase", [(b"\n \n", "no text"), (b"\xff\xfe", "not UTF-8")])
 def test_a_bad_text_file_is_named(contents, phrase, tmp_path, capsys):
     (tmp_path / "b.txt").write_bytes(contents)

@@ -11,6 +11,7 @@ from torch import nn
 from torch.cuda import CUDAGraph
 
 import qfx
+from qfx.converters import build
 from qfx.engines.tensorrt.binding import has_gpu
 from qfx.engines.tensorrt.builder import TensorRTBuilder
 from qfx.engines.tensorrt.engine import EngineFile, TensorRT
@@ -323,6 +324,16 @@ def test_four_bit_weights_build_for_a_model_in_16_bits(dtype, tmp_path):
         qfx.quantize(model, x, target="tensorrt-w4", effort=0), path := tmp_path / "model.engine"
     )
     assert path.stat().st_size < model.weight.nbytes / 2
+
+
+@pytest.mark.parametrize("target", ["nvfp4", "mxfp4"])
+def test_fp4_builds_with_its_weights_packed_and_its_inputs_quantized(target, tmp_path):
+    graph = qfx.quantize(nn.Linear(2048, 2048), torch.randn(2, 8, 2048), target=target, effort=0)
+    qfx.export(graph, path := tmp_path / "model.engine")
+    assert path.stat().st_size < 0.8 * 2048 * 2048  # It holds kernels too.
+    network = build(graph, EngineFile().builder()).network
+    kinds = [network.get_layer(i).type.name for i in range(network.num_layers)]
+    assert kinds.count("DYNAMIC_QUANTIZE") == 1
 
 
 def test_what_an_early_tensorrt_rtx_lacks_is_said_at_once(monkeypatch):

@@ -81,8 +81,9 @@ def test_it_is_saved_small_and_exported_and_reported(name, tmp_path):
 def test_an_engine_without_a_kernel_says_so_and_rounds_alike(name, engine):
     graph, x = qfx.quantize(model(), torch.randn(256, 64), target=name), torch.randn(9, 64)
     with pytest.warns(qfx.Warning, match="kernel for (a weight in float4|FP4)") as said:
-        result = qfx.lower(graph, engine=engine, strict=True)(x)
-    assert len(said) == 1 and sqnr(graph(x), result) > (35 if engine == "triton" else 90)
+        options = {"precision": "float32"} if engine == "triton" else {}
+        result = qfx.lower(graph, engine=engine, strict=True, **options)(x)
+    assert len(said) == 1 and sqnr(graph(x), result) > 90
 
 
 def test_fp4_needs_one_of_its_two_block_sizes():

@@ -40,6 +40,7 @@ _TYPES = {
     torch.int64: "INT64",
     INT4: "INT4",
     FLOAT4: "FP4",
+    torch.float8_e8m0fnu: "E8M0",
     torch.float8_e4m3fn: "FP8",
 }
 _RENAMED = {"add": "SUM", "mul": "PROD", "eq": "EQUAL", "lt": "LESS", "mean": "AVG"}
@@ -61,8 +62,7 @@ _LARGEST_RANK, _LARGEST_WINDOW, _LARGEST_K = 8, 99_999, 3840
 def has_kernel(grid: Grid, shape: Sequence[Size]) -> bool:
     """Whether it keeps a weight in 4 bits or in blocks as it is, and not in float."""
     whole = grid.axis is not None and grid.block in _BLOCKS and shape[grid.axis] % grid.block == 0
-    scaled = grid.format.integer or grid.global_scale is not None  # It has no MXFP4.
-    return whole and scaled and len(shape) == 2 and grid.format.packed
+    return whole and len(shape) == 2 and grid.format.packed
 
 
 class TensorRTBuilder(Builder["ITensor", "TensorRTBuilder"]):
@@ -205,28 +205,32 @@ class TensorRTBuilder(Builder["ITensor", "TensorRTBuilder"]):
                 "constant", weight.shape, self.trt.Weights(kind, data.data_ptr(), count)
             )
 
-        if (global_scale := weight.grid.global_scale) is not None:
-            scales = self.constant(weight.grid.arguments()[0])
-            return self._from_nvfp4(stored(), scales, global_scale, weight.grid.axis, dtype)
-        return self._qdq(
-            "dequantize", Value(stored, weight.shape, data.dtype), weight.grid, dtype, dtype
-        )
+        if (grid := weight.grid).dtype != FLOAT4:
+            return self._qdq("dequantize", Value(stored, weight.shape, data.dtype), grid, dtype, dtype)
+        scales = grid.arguments()[0]
+        if grid.global_scale is None:  # Experts of a checkpoint may have had several.
+            scales = grid.scale.to(torch.float8_e8m0fnu if grid.block == float4.MXFP4 else dtype)
+        return self._from_float4(stored(), self.constant(scales), grid.global_scale, grid.axis, dtype)
 
-    def _from_nvfp4(
-        self, x: ITensor, scales: ITensor, global_scale: float, axis: int | None, dtype: torch.dtype
+    def _from_float4(
+        self, x: ITensor, scales: ITensor, whole: float | None, axis: int | None, dtype: torch.dtype
     ) -> ITensor:
-        unit = self.constant(torch.tensor(1 / global_scale))
-        scales = self.layer("dequantize", scales, unit, self._type(dtype))
+        if whole is not None:
+            unit = self.constant(torch.tensor(1 / whole))
+            scales = self.layer("dequantize", scales, unit, self._type(dtype))
         return self.layer("dequantize", x, scales, self._type(dtype), axis=axis)
 
     def round_to_float4(self, x: Value, global_scale: float | None) -> ITensor:
-        if global_scale is None or x.rank not in (2, 3):
-            raise self.lacks("such FP4")
-        types = self._type(FLOAT4), self._type(float4.SCALES.dtype)
-        unit = {1: self.constant(torch.tensor(1 / global_scale))}
-        values = self.layer("dynamic_quantize", x, x.rank - 1, float4.NVFP4, *types, inputs=unit)
+        if x.rank not in (2, 3):
+            raise self.lacks("FP4 of such a rank")
+        size, kind, unit = float4.MXFP4, torch.float8_e8m0fnu, dict[int, "ITensor"]()
+        if global_scale is not None:
+            size, kind = float4.NVFP4, float4.SCALES.dtype
+            unit[1] = self.constant(torch.tensor(1 / global_scale))
+        types = self._type(FLOAT4), self._type(kind)
+        values = self.layer("dynamic_quantize", x, x.rank - 1, size, *types, inputs=unit)
         scales = self.network.get_layer(self.network.num_layers - 1).get_output(1)
-        return self._from_nvfp4(values, scales, global_scale, x.rank - 1, x.dtype)
+        return self._from_float4(values, scales, global_scale, x.rank - 1, x.dtype)
 
     def cast(self, x: Value, dtype: torch.dtype) -> ITensor:
         if dtype in (torch.int8, torch.uint8):

@@ -33,7 +33,6 @@ from qfx.ir.analysis.origin import describe
 from qfx.ir.edit import operand, results_of, value_of
 from qfx.ir.module import Module
 from qfx.ir.numbers import qdq
-from qfx.ir.numbers.formats import FLOAT4
 from qfx.ir.numbers.grid import Grid
 from qfx.ir.numbers.layers import quantized_layers, slow_layers
 from qfx.ir.roles import is_product, role_of
@@ -229,8 +228,6 @@ class TensorRT(_Options, Engine):
 
     def _lacks_kernel(self, layer: Node, grid: Grid) -> str | None:
         shape = value_of(layer.args[1]).shape
-        if grid.dtype == FLOAT4 and grid.global_scale is None:
-            return "MXFP4"
         return None if has_kernel(grid, shape) else "a weight that is not a matrix of 4-bit blocks"
 
     def compile(self, part: GraphModule) -> "Program":
