@@ -153,7 +153,7 @@ def judge_graph(contender: str, options: argparse.Namespace) -> dict:
     import qfx
 
     graph = qfx.load(options.folder / contender / "graph.qfx")
-    run = graph if "fp4" in contender else qfx.lower(graph, engine="openvino", precision="float32")
+    run = qfx.lower(graph, engine="openvino", precision="float32", verify=False)
     return {"graph": divergence(options.model, lambda x: run(input_ids=x).logits)}
 
 

@@ -86,7 +86,7 @@ class Builder(Generic[H, N]):
     Attributes:
         name: The engine's, for messages.
         floats: The float dtypes that the engine computes in. Others are computed in float32.
-        float8: The FP8 and FP4 dtypes that it has. Others are rounded by arithmetic, and held as floats.
+        float8: Its FP8 and FP4 dtypes. Others are rounded by arithmetic, and held as floats.
         precision: If set, the dtype for all float work, whatever the graph's own.
         sorts_stably: Whether `top_k` puts the first of equal elements first.
         label: The node that is being converted, in the user's names. The converters set it.

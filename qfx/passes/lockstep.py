@@ -27,11 +27,10 @@ Stop = Function
 
 For experts, an input is a pair with the choices.
 """
-_Results = dict[Node, Runtime]
 
 
 class Exact(NamedTuple):
-    """A layer's input in the float model. If it has a residual, also that's error and the sum."""
+    """A layer's input in the float model. With a residual, also its error, and their sum there."""
 
     input: Tensor
     residual_error: Tensor | None = None
@@ -70,62 +69,72 @@ def in_lockstep(
     residuals = {node: x for node in compared if (x := residual_of(node))}
     last_reader = _last_readers(graph, stops, residuals)
     nodes = [node for node in graph.graph.nodes if node in last_reader or node in stops]
-    inputs = graph.graph.find_nodes(op="placeholder")
     room = max(room, sum(x.nbytes for x in graph.parameters()) // 2) // (1 + bool(compared))
-    given = _affordable(graph, batches, last_reader, room)
-    results, exact = ([dict(zip(inputs, x, strict=True)) for x in given] for _ in range(2))
-    exact, started = exact if compared else [], itertools.count(1)
-
-    def read(own: _Results, x: Node) -> Runtime:
-        return attribute(graph, x) if (x := _unobserved(x)).op == "get_attr" else own[x]
-
-    def run(
-        node: Node, each: Sequence[_Results], firsts: Sequence[Runtime] = (), weight: Runtime = None
-    ) -> None:
-        compute: Runtime = _linear if node.target is aten.linear.default else node.target
-        for index, own in enumerate(each):
-            args, kwargs = map_arg((node.args, node.kwargs), functools.partial(read, own))
-            args = (firsts[index], *args[1:]) if firsts else args
-            args = args if weight is None else (args[0], weight, *args[2:])
-            with blaming(f"Calibration batch {index}"):
-                own[node] = compute(*args, **kwargs)
-
-    def exactly(node: Node, ours: _Results, theirs: _Results) -> Exact:
-        if (other := residuals.get(node)) is None:
-            return Exact(read(theirs, operand(node)))
-        sums = theirs[other] + theirs[node]
-        return Exact(read(theirs, operand(node)), theirs[other] - ours[other], sums)
-
+    given, started = _affordable(graph, batches, last_reader, room), itertools.count(1)
+    ours, exact = _Run(graph, given), _Run(graph, given if compared else ())
     for node in (node for node in nodes if node.op == "call_function"):
-        run(node, exact if node in last_reader or node in residuals else ())
-        seen, weight = list[Runtime](), None
+        if node in last_reader or node in residuals:
+            exact.compute(node)
+        changed: dict[int, Sequence[Runtime]] = {}
         if node in stops:
             progress.info("Layer %d of %d", next(started), len(stops))
-            first = node.args[0:3:2] if node.target is EXPERTS else node.args[0]
-            seen = [map_arg(first, functools.partial(read, own)) for own in results]
-            seen = _in_float4(graph, operand(node), seen)
-            more = (
-                [list(map(functools.partial(exactly, node), results, exact))]
-                if node in compared
-                else []
-            )
-            weight = stops[node](seen, *more)
-        run(
-            node,
-            results if node in last_reader else (),
-            seen * (node.target is not EXPERTS),
-            weight,
-        )
+            seen = changed[0] = ours.rounded(operand(node))
+            if node.target is EXPERTS:
+                seen = list(zip(seen, ours.values(operand(node, 2)), strict=True))
+            more = [_exact(node, residuals.get(node), ours, exact)] if node in compared else []
+            if (weight := stops[node](seen, *more)) is not None:
+                changed[1] = [weight] * len(given)
+        if node in last_reader:
+            ours.compute(node, changed)
         for x in (x for x in _sources(node, residuals) if last_reader.get(x) is node):
-            for own in (*results, *exact):
-                own.pop(x, None)
+            ours.forget(x)
+            exact.forget(x)
 
 
-def _in_float4(graph: GraphModule, x: Node, values: list[Runtime]) -> list[Runtime]:
-    observer = attribute(graph, x) if x.op == "call_module" else None
-    if not (observer and observer.spec.in_dynamic_blocks):
-        return values
-    return [float4.rounded(value, observer.global_scale()) for value in values]
+class _Run:
+    """Each live node's result for every batch."""
+
+    def __init__(self, graph: Module, batches: Sequence[Sequence[Tensor]]) -> None:
+        inputs = graph.graph.find_nodes(op="placeholder")
+        self._graph, self._rounded = graph, dict[Node, list[Tensor]]()
+        self._results = [dict(zip(inputs, x, strict=True)) for x in batches]
+
+    def _read(self, own: Mapping[Node, Runtime], x: Node) -> Runtime:
+        return attribute(self._graph, x) if (x := _unobserved(x)).op == "get_attr" else own[x]
+
+    def values(self, x: Node) -> list[Runtime]:
+        return [self._read(own, x) for own in self._results]
+
+    def rounded(self, x: Node) -> list[Runtime]:
+        """The same, but in FP4 behind such an observer. The last are kept for their next reader."""
+        observer = attribute(self._graph, x) if x.op == "call_module" else None
+        if not (observer and observer.spec.in_dynamic_blocks):
+            return self.values(x)
+        if x not in self._rounded:
+            self._rounded.clear()
+            self._rounded[x] = [float4.rounded(y, observer.global_scale()) for y in self.values(x)]
+        return self._rounded[x]
+
+    def compute(self, node: Node, changed: Mapping[int, Sequence[Runtime]] = {}) -> None:
+        """`changed` has other operands for each batch, by position."""
+        compute: Runtime = _linear if node.target is aten.linear.default else node.target
+        for index, own in enumerate(self._results):
+            args, kwargs = map_arg((node.args, node.kwargs), functools.partial(self._read, own))
+            own_args = (changed[i][index] if i in changed else x for i, x in enumerate(args))
+            with blaming(f"Calibration batch {index}"):
+                own[node] = compute(*own_args, **kwargs)
+
+    def forget(self, x: Node) -> None:
+        for own in self._results:
+            own.pop(x, None)
+
+
+def _exact(layer: Node, residual: Node | None, ours: _Run, exact: _Run) -> list[Exact]:
+    inputs = exact.values(operand(layer))
+    if residual is None:
+        return list(map(Exact, inputs))
+    parts = inputs, exact.values(layer), exact.values(residual), ours.values(residual)
+    return [Exact(x, right - got, right + y) for x, y, right, got in zip(*parts, strict=True)]
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -33,7 +33,7 @@ from qfx.report.measures import (
     probe,
     unpadded,
 )
-from qfx.report.noise import DIFFERENT_SHAPES, Noise
+from qfx.report.noise import DIFFERENT_SHAPES, Noise, in_pieces
 
 
 class _Output:
@@ -208,11 +208,14 @@ def _by_name(result: object, varying: bool) -> dict[str, list[Tensor]]:
 
 def _cosines(a: Tensor, b: Tensor) -> Tensor:
     """One for each sample. Where both are the same infinity, as under a mask, neither counts."""
-    a, b = (x.double().reshape(len(x) if x.ndim > 1 else 1, -1) for x in (a, b))
-    masked = ((a == b) & a.isinf()) | (a.isnan() & b.isnan())
-    a, b = a.masked_fill(masked, 0), b.masked_fill(masked, 0)
-    cosines = torch.cosine_similarity(a, b, eps=torch.finfo(a.dtype).tiny ** 0.5)
-    return cosines.masked_fill((a == b).all(1), 1)
+    rows = (in_pieces(x.reshape(len(x) if x.ndim > 1 else 1, -1)) for x in (a, b))
+    sums = torch.zeros(4, 1, dtype=torch.float64, device=a.device)
+    for a, b in zip(*rows, strict=True):
+        masked = ((a == b) & a.isinf()) | (a.isnan() & b.isnan())
+        a, b = a.masked_fill(masked, 0), b.masked_fill(masked, 0)
+        sums = sums + torch.stack([x.sum(1) for x in (a * b, a * a, b * b, a != b)])
+    sizes = sums[1:3].sqrt().clamp(min=torch.finfo(sums.dtype).tiny ** 0.5)
+    return (sums[0] / sizes[0] / sizes[1]).masked_fill(sums[3] == 0, 1)
 
 
 def scores_a_model(metric: Function) -> bool:

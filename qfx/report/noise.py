@@ -1,7 +1,7 @@
 """Running two models on the same data, and measuring how far their outputs differ."""
 
 import math
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,12 @@ from qfx.data.batches import Batches, blaming
 from qfx.data.calls import Call
 
 DIFFERENT_SHAPES = "The two models' outputs differ in shape. Pass a model and its copy."
+
+
+def in_pieces(x: Tensor) -> Iterator[Tensor]:
+    """Along the last axis, in float64. On a CPU, each is small enough to stay in its cache."""
+    most = 2**16 if x.is_cpu else 2**26
+    return map(Tensor.double, x.split(max(most // max(x.shape[:-1].numel(), 1), 64), -1))
 
 
 class Noise:
@@ -24,10 +30,11 @@ class Noise:
         for a, b in zip(expected, actual, strict=True):
             if isinstance(a, Tensor) and a.is_floating_point():
                 assert isinstance(b, Tensor)
-                a, b = a.double(), b.to(a.device).double()
-                same = (a == b) | (a.isnan() & b.isnan())  # Such as a mask's infinities.
-                self.signal += float(a.nan_to_num(0, 0, 0).square().sum())
-                self.error += float((a - b).masked_fill(same, 0).square().sum())
+                pair = torch.broadcast_tensors(a, b.to(a.device))
+                for a, b in zip(*(in_pieces(x.flatten()) for x in pair), strict=True):
+                    same = (a == b) | (a.isnan() & b.isnan())  # Such as a mask's infinities.
+                    self.signal += float(a.nan_to_num(0, 0, 0).square().sum())
+                    self.error += float((a - b).masked_fill(same, 0).square().sum())
         return self
 
     @property

@@ -40,7 +40,9 @@ def test_a_folder_is_quantized_on_text_and_judged_by_its_next_tokens(capsys, mon
 
 
 @pytest.mark.filterwarnings("always:The checkpoint has scales")
-def test_folders_for_servers_are_written_with_the_tokenizer_and_a_checkpoint_is_read(tmp_path, capsys):
+def test_folders_for_servers_are_written_with_the_tokenizer_and_a_checkpoint_is_read(
+    tmp_path, capsys
+):
     model_of("llama").save_pretrained("tiny")
     command = ["quantize", "tiny", "a.txt", "--target=cpu-w8", "--effort=0"]
     assert main([*command, "-o", "ort", "--format=onnxruntime-genai"]) == 0

@@ -27,9 +27,13 @@ def spread(*shape):
 
 def plainly_rounded(name, layer):
     target = qfx.get_target(name)
-    target = dataclasses.replace(target, weight=dataclasses.replace(target.weight, observer="minmax"))
+    target = dataclasses.replace(
+        target, weight=dataclasses.replace(target.weight, observer="minmax")
+    )
     graph = qfx.quantize(layer, torch.randn(4, layer.in_features), target=target, effort=0)
-    return graph.graph.find_nodes(op="call_function", target=torch.ops.aten.linear.default)[0].args[1]
+    return graph.graph.find_nodes(op="call_function", target=torch.ops.aten.linear.default)[0].args[
+        1
+    ]
 
 
 @pytest.mark.parametrize("name", TARGETS)
@@ -54,7 +58,9 @@ def test_a_weight_has_the_bits_that_both_libraries_give_it(name):
 def test_ties_go_to_the_even_value_and_the_rest_saturates():
     x = torch.tensor([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0, 5.01, 99.0])
     for sign in (1, -1):
-        assert float4.VALUES.round(sign * x).tolist() == [sign * y for y in (0, 1, 1, 2, 2, 4, 4, 6, 6)]
+        assert float4.VALUES.round(sign * x).tolist() == [
+            sign * y for y in (0, 1, 1, 2, 2, 4, 4, 6, 6)
+        ]
 
 
 def model():

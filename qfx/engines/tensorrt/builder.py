@@ -206,11 +206,15 @@ class TensorRTBuilder(Builder["ITensor", "TensorRTBuilder"]):
             )
 
         if (grid := weight.grid).dtype != FLOAT4:
-            return self._qdq("dequantize", Value(stored, weight.shape, data.dtype), grid, dtype, dtype)
+            return self._qdq(
+                "dequantize", Value(stored, weight.shape, data.dtype), grid, dtype, dtype
+            )
         scales = grid.arguments()[0]
         if grid.global_scale is None:  # Experts of a checkpoint may have had several.
             scales = grid.scale.to(torch.float8_e8m0fnu if grid.block == float4.MXFP4 else dtype)
-        return self._from_float4(stored(), self.constant(scales), grid.global_scale, grid.axis, dtype)
+        return self._from_float4(
+            stored(), self.constant(scales), grid.global_scale, grid.axis, dtype
+        )
 
     def _from_float4(
         self, x: ITensor, scales: ITensor, whole: float | None, axis: int | None, dtype: torch.dtype

@@ -33,7 +33,7 @@ def rounded(x: Tensor, global_scale: float | None) -> Tensor:
     size = MXFP4 if global_scale is None else NVFP4
     blocks = x.float().unflatten(-1, (x.shape[-1] // size, size))
     scale = scales(blocks.abs().amax(-1, keepdim=True), global_scale)
-    return (VALUES.round(blocks / scale) * scale).flatten(-2).to(x.dtype).contiguous()
+    return VALUES.round(blocks / scale).mul_(scale).flatten(-2).to(x.dtype).contiguous()
 
 
 _LIBRARY = torch.library.Library("qfx", "FRAGMENT")

@@ -52,8 +52,8 @@ class Format:
         if self.integer:
             return x.round()
         if self.packed:  # Its steps are a half up to 2, then 1 up to 4, and then 2.
-            step = (x.detach().abs() / 2).floor_().clamp_(0.5, 2)
-            return (x.clamp(self.min, self.max) / step).round() * step
+            step = x.detach().abs().mul_(0.5).floor_().clamp_(0.5, 2)
+            return x.clamp(self.min, self.max).div_(step).round_().mul_(step)
         return x.clamp(self.min, self.max).to(self.storage).to(x.dtype)
 
     def pack(self, values: Tensor) -> Tensor:
