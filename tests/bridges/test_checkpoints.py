@@ -16,9 +16,11 @@ from compressed_tensors.quantization.utils import calculate_qparams, generate_gp
 from safetensors.torch import load_file
 
 import qfx
+from bench.coverage import tiny
 from qfx.ir.analysis.origin import name_of
 from qfx.ir.numbers import qdq
 from qfx.ir.numbers.layers import is_compressed_layer, known_value
+from qfx.ir.ops.experts import EXPERTS
 from tests.bridges.language_models import WORDS, tokens
 from tests.models import sqnr
 
@@ -116,6 +118,20 @@ def test_each_fp4_layer_computes_what_the_graphs_does(target, tmp_path):
             assert torch.equal(rounded, node.args[0].target(x, node.args[0].args[1]))
 
 
+def test_transformers_reads_the_experts_of_an_nvfp4_model(tmp_path):
+    (graph := graph_of("mixtral", "nvfp4")).save_pretrained(tmp_path)
+    theirs = loaded("mixtral", tmp_path).model.layers[0].mlp.experts.down_proj
+    ours = graph.graph.find_nodes(op="call_function", target=EXPERTS)[1].args[1]
+    assert sqnr(known_value(ours), theirs.flatten(0, 1).float()) > 45
+
+
+def test_a_hybrid_keeps_its_recurrent_layers_as_its_modules_have_them(tmp_path):
+    graph = qfx.quantize(tiny.decoder("qwen3_5_text"), DATA, target="gpu-w4", effort=0)
+    graph.save_pretrained(tmp_path)
+    model = hf.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert sqnr(graph(**UNSEEN).logits, model(**UNSEEN).logits) > 80
+
+
 def test_a_process_without_qfx_generates_the_graphs_tokens_from_shards(tmp_path):
     (fast := qfx.lower(graph_of("tied", "cpu-w4"))).save_pretrained(tmp_path, max_shard_size="9KB")
     assert len(list(tmp_path.glob("model-*.safetensors"))) > 1
@@ -210,6 +226,17 @@ def test_a_sentence_transformer_saves_and_loads(tmp_path):
     again = SentenceTransformer(str(tmp_path / "small"))
     assert sqnr(*(x.encode(texts, convert_to_tensor=True) for x in (model, again))) > 70
     assert groups_in(tmp_path / "small")[0]["weights"]["num_bits"] == 8
+
+
+def test_at_effort_2_a_decoder_is_rounded_on_its_own_text_too():
+    state, errors = torch.get_rng_state(), []
+    for effort in (1, 2):
+        graph, unseen = graph_of("llama", "gpu-w4", effort), tokens(32, 40)
+        errors.append(sqnr(model_of("llama")(**unseen).logits, graph(**unseen).logits))
+    assert errors[1] > errors[0] + 0.2
+    torch.set_rng_state(state)
+    qfx.quantize(model_of("llama"), DATA, target="gpu-w4", effort=2)
+    assert torch.get_rng_state().equal(state)
 
 
 def doubling_a_result(steps):

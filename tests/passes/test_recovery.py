@@ -321,3 +321,19 @@ def test_bias_correction_takes_memory_in_proportion_to_an_inputs_length():
     with torch.profiler.profile(profile_memory=True) as seen:
         qfx.quantize(nn.Conv1d(1, 2, 10, 5, 3), [torch.randn(1, 1, 16000) for _ in range(2)])
     assert max(event.cpu_memory_usage for event in seen.events()) < 16000 * 1000
+
+
+def test_a_four_bit_layer_makes_up_for_the_layers_before_it():
+    """The first one's error is a linear function of its result, which the second can subtract."""
+
+    def residual(x, first, second):
+        return (y := first(x)) + second(y)
+
+    model = Function(residual, nn.Linear(64, 64), nn.Linear(64, 64)).eval()
+    nn.init.orthogonal_(model.part0.weight)
+    model.part1.weight.data /= 100  # So that its own rounding hardly counts.
+    data, x = torch.randn(2, 64, 128, 64)
+    both = qfx.quantize(model, data, target="cpu-w4")
+    first_alone = qfx.quantize(model, data, target="cpu-w4", exclude="part1")
+    with torch.no_grad():
+        assert sqnr(model(x), both(x)) > sqnr(model(x), first_alone(x)) + 6

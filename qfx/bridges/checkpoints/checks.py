@@ -12,7 +12,7 @@ from qfx.capturing.failure import quiet
 from qfx.capturing.model import close, tolerance_for
 from qfx.capturing.plain import plain_call
 from qfx.engines import reference
-from qfx.errors import Error, muted, warn
+from qfx.errors import Error, muted, summary, warn
 from qfx.formats import atomic
 from qfx.ir.analysis.origin import name_of
 from qfx.ir.analysis.served import siblings
@@ -52,7 +52,11 @@ def check_results(graph: Module, folder: Path) -> None:
     random = torch.Generator().manual_seed(0)
     given = {name: _drawn(name, x, random) for name, x in plain_call(graph).kwargs.items()}
     with muted(), quiet():
-        model = read(folder)[0]
+        try:
+            model = read(folder)[0]
+        except Error as error:
+            why = f"the model's class does not load it again ({summary(error.__cause__ or error)})"
+            raise unfit(why, "Use `qfx.save`") from error
         own = {
             k: x.to("cpu", model.dtype if x.is_floating_point() else None) for k, x in given.items()
         }

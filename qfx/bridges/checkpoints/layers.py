@@ -59,6 +59,11 @@ def _named(graph: Module, model: nn.Module) -> Iterator[tuple[str, Node, int]]:
     for node in (x for x in graph.graph.nodes if is_product(x) or is_lookup(x)):
         path, position, leaves = name_of(node), int(not is_lookup(node)), ["weight"]
         if role_of(node) == "experts":
+            if not hasattr(model.get_submodule(path), "is_transposed"):
+                raise unfit(
+                    f"{describe(node)} is not the library's usual module for experts",
+                    "Use `qfx.save`",
+                )
             leaves = ["down_proj"] if path in seen else ["gate_up_proj", "up_proj"]
             seen.add(path)
         weight = operand(node, position)

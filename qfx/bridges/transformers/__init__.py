@@ -157,8 +157,13 @@ def _small_tensors(model: Anything) -> dict[str, Tensor]:
     return {
         name: x.cpu().clone(memory_format=torch.contiguous_format)
         for name, x in found.items()
-        if x.ndim < 2 or (x.numel() <= most and not name.endswith((".weight", "_proj")))
+        if x.ndim < 2 or (x.numel() <= most and not _is_a_layers(name, x))
     }
+
+
+def _is_a_layers(name: str, x: Tensor) -> bool:
+    """A depthwise Conv1d's weight is often read outside its module."""
+    return name.endswith((".weight", "_proj")) and not (x.ndim == 3 and x.shape[1] == 1)
 
 
 def _again(model: Module, given: dict[str, object], free: Free) -> Module:

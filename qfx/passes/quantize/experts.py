@@ -32,7 +32,9 @@ def routers(graph: Graph) -> set[Node]:
 
 
 def _as_loaders_take(spec: Spec) -> Spec:
-    """transformers takes no zero points for experts, and vLLM no FP8 with inputs in float."""
+    """For experts, transformers takes no zero point or global scale, and vLLM no FP8 alone."""
+    if spec.has_global_scale:  # This has the same size.
+        return Spec(dtype=INT4, symmetric=True, block_size=32, observer=spec.observer)
     if spec.format.integer and spec.format.packed:
         return dataclasses.replace(spec, dtype=INT4, symmetric=True, bounds=None)
     if spec.format.bits == 8:

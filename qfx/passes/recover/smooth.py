@@ -30,7 +30,7 @@ aten = torch.ops.aten
 _LEAST_GAIN = 1.25  # A layer's noise must fall by 1 dB, to be worth two more ops.
 _LEAST_CONV_GAIN = 4.0  # 6 dB, as a depthwise conv is little more work than the multiply.
 _LEAST_SHARE = 0.1  # Of the multiply-adds. Below that, linear layers are not worth a run.
-_LEAST_FOLDING = 0.75
+_MOST_LEFT_OUT = 0.25
 _Readers = dict[tuple[Node, int, int], list[Node]]
 """Layers by their input, its axis of channels, and the number of their quantized operands."""
 _LARGE = 2**29  # Bytes of weights. Past this, dividing them for each batch beats keeping a copy.
@@ -111,8 +111,8 @@ def _nearly_all_fold(readers: _Readers, work: Mapping[Node, int]) -> bool:
     each = {key: sum(map(work.__getitem__, layers)) for key, layers in readers.items()}
     if any(n != 1 or State(owner_of(x)).parameters is None for x, _, n in each):
         return False
-    folding = sum(own for key, own in each.items() if source_of(key[0], readers[key]))
-    return folding >= _LEAST_FOLDING * sum(each.values())
+    left_out = sum(own for key, own in each.items() if not source_of(key[0], readers[key]))
+    return left_out < _MOST_LEFT_OUT * sum(work.values())
 
 
 def _may_gain(node: Node) -> bool:

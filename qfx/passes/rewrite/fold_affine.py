@@ -8,6 +8,7 @@ from torch.fx import GraphModule, Node
 from qfx.ir.edit import constant_of, replace, value_of
 from qfx.ir.numbers.annotations import annotation_of
 from qfx.ir.roles import role_of
+from qfx.ir.state import State
 from qfx.passes.base import Pass
 from qfx.passes.rewrite.fold_batch_norm import FoldBatchNorm
 from qfx.passes.weights import constant_parameters, folded_prefix, set_parameters
@@ -17,20 +18,28 @@ _SHIFTS: dict[object, int] = {aten.add.Tensor: 1, aten.sub.Tensor: -1}
 _SCALES: dict[object, int] = {aten.mul.Tensor: 1, aten.div.Tensor: -1}
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class FoldAffine(Pass):
     """conv(x, w, b) × s + t  →  conv(x, w × s, b × s + t), and the same for a linear layer.
 
     `s` and `t` are constant tensors with one value for each channel. Detectors write their batch
     norms so. An op stays when something else reads the layer's result, when it is annotated, or
     when its constant is not finite or would divide by zero.
+
+    Attributes:
+        keep_modules: Whether a model of transformers keeps its linear layers as they are, so that
+            a checkpoint can hold them.
     """
+
+    keep_modules: bool = False
 
     needs = ("canonical",)
     precedes = ("observed",)
 
     def run(self, graph: GraphModule) -> bool:
-        layers = [node for node in graph.graph.nodes if role_of(node) in ("conv", "linear")]
+        kept = self.keep_modules and State(graph).parameters is not None
+        roles = ("conv",) if kept else ("conv", "linear")
+        layers = [node for node in graph.graph.nodes if role_of(node) in roles]
         changed = False
         while sum(map(_fold_all, layers)):
             changed = True

@@ -31,7 +31,7 @@ def _usual(target: Target, reorder: bool) -> Iterator[Pass]:
 
 def _folds(target: Target) -> list[Pass]:
     return [
-        FoldAffine(),
+        FoldAffine(keep_modules=target.served or target.activation is None),
         HoistSlices(through_attention=target.attention != "float" or target.on_cpu),
     ]
 
