@@ -37,7 +37,8 @@ def with_qfx(target: str, effort: int, model, tokenizer, rows, folder: Path, _):
     import qfx
 
     batches = [{"input_ids": x} for x in rows.split(8)]
-    graph = qfx.quantize(model, batches, target=target, effort=effort)
+    in_float = ["lm_head", torch.nn.Embedding]  # As the peers have them.
+    graph = qfx.quantize(model, batches, target=target, effort=effort, exclude=in_float)
     graph.save_pretrained(folder, verify=False)
     qfx.save(graph, folder / "graph.qfx")
 

@@ -10,13 +10,13 @@ from qfx.data.calls import Call
 from qfx.errors import progress
 from qfx.ir.module import Module
 
-_SAMPLES, _TIMES, _MOST_TOKENS = 128, 3, 2**16
+_SAMPLES, _TIMES, _MOST_TOKENS = 128, 2, 2**16
 _PROMPT, _LONGEST, _AT_ONCE, _IN_A_BATCH = 8, 128, 64, 8
 _IDS = "input_ids"
 
 
 def with_own_text(graph: Module, batches: Batches) -> Batches | None:
-    """The first samples, and three times as many tokens that continue pieces of them.
+    """The first samples, and twice as many tokens that continue pieces of them.
 
     None for any model but a decoder with a cache, and for data with hardly any tokens.
     """
