@@ -33,6 +33,7 @@ from qfx.ir.verify import verify
 
 VERSION = 3
 _LEAST_MAPPED = 2**16
+_UNREAD = ("parameters", "factors")  # The fields of `State` with small tensors that no op reads.
 
 
 def save(graph: Module, path: PathLike) -> None:
@@ -95,11 +96,10 @@ def serialize(graph: Module, tensors: dict[str, torch.Tensor]) -> codec.Json:
     notes = interface.noted(state.notes) if interface else state.notes
     facts = [graph.signature, state.target, state.modules, notes]
     document = {"nodes": entries, "facts": codec.encode(facts, {})}
-    if state.parameters is not None:
-        document["parameters"] = names = {}
-        for name, tensor in state.parameters.items():
-            names[name] = key = str(len(tensors))
-            tensors[key] = tensor.contiguous()
+    for field in _UNREAD:
+        if (named := getattr(state, field)) is not None:
+            document[field] = places = {name: str(i) for i, name in enumerate(named, len(tensors))}
+            tensors |= {places[name]: x.clone() for name, x in named.items()}
     return document
 
 
@@ -205,8 +205,8 @@ def _build(document: codec.Json, tensors: dict[str, torch.Tensor]) -> Module:
     limits.check_conditions(signature.conditions)
     state = State(module)
     state.target, state.modules, state.notes = target, modules, notes
-    if "parameters" in document:
-        state.parameters = {str(k): tensors[x].clone() for k, x in document["parameters"].items()}
+    for field in filter(document.__contains__, _UNREAD):
+        setattr(state, field, {str(k): tensors[x].clone() for k, x in document[field].items()})
     _keep_scales_in_float32(module)
     graph.set_codegen(SignatureCodeGen(signature))
     graph.lint()

@@ -37,6 +37,8 @@ class State:
         notes: Plain facts that `save` keeps, such as how the command preprocesses images.
         parameters: For a model of transformers, its small tensors under their own names, from
             which the graph may hold only what was computed. A checkpoint needs them.
+        factors: Under a layer's name with ":input" or ":result", what smoothing has multiplied
+            that tensor by through the weights before it.
         canonical: Whether `Canonicalize` has run.
         observed: Whether it holds observers.
         settles: Whether a pass may leave a weight as a `Quotient`, for a recipe to settle.
@@ -49,6 +51,7 @@ class State:
     modules = _Field[Mapping[str, tuple[str, ...]]]({})
     notes = _Field[Mapping[str, object]]({})
     parameters = _Field[Mapping[str, Tensor] | None](None)
+    factors = _Field[Mapping[str, Tensor] | None](None)
     canonical = _Field(False)
     observed = _Field(False)
     settles = _Field(False)

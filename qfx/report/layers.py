@@ -14,10 +14,10 @@ from qfx.ir.analysis.origin import name_of, op_name
 from qfx.ir.analysis.shapes import example_shape
 from qfx.ir.edit import is_mutation, nodes_in, operand, reachable, results_of
 from qfx.ir.module import Module
-from qfx.ir.numbers import qdq
+from qfx.ir.numbers import float4, qdq
 from qfx.ir.numbers.annotations import reason_of
 from qfx.ir.numbers.grid import Grid
-from qfx.ir.numbers.layers import is_compressed_layer, is_quantized_layer
+from qfx.ir.numbers.layers import around_token_scales, is_compressed_layer, is_quantized_layer
 from qfx.ir.numbers.reasons import SMOOTHING
 from qfx.ir.roles import multiply_adds
 from qfx.ir.run import run
@@ -72,20 +72,23 @@ def layer_errors(model: nn.Module, graph: Module, call: Call) -> list[LayerError
             continue
         if quantized[node].shape != exact[twin].shape:
             continue
-        sqnr = Noise().add([exact[twin]], [quantized[node]]).sqnr
-        operands = [(_before_qdq(operand(node, i)), operand(twin, i)) for i in (0, 1)]
-        fed = {_before_smoothing(x): exact[y] for x, y in operands if x.op != "get_attr"}
-        needed = reachable([node], lambda x: set(x.all_input_nodes).difference(fed))  # noqa: B023
+        first, last = around_token_scales(node) or (_before_qdq(operand(node)), node)
+        before, after = (_factor(graph, node, side).to(exact[twin]) for side in ("input", "result"))
+        sqnr = Noise().add([exact[twin]], [quantized[last] / after]).sqnr
+        second = _before_qdq(operand(node, 1))
+        operands = [(first, exact[operand(twin)] * before), (second, exact[operand(twin, 1)])]
+        fed = {_before_smoothing(x): y for x, y in operands if x.op != "get_attr"}
+        needed = reachable([last], lambda x: set(x.all_input_nodes).difference(fed))  # noqa: B023
         alone = _values(graph, call, fed, needed)
         changed = reachable(twin.users, lambda x: x.users)
-        after = _values(reference, call, exact | {twin: alone[node]}, changed)
-        ends = [exact[x] for x in outputs], [after[x] for x in outputs]
+        later = _values(reference, call, exact | {twin: alone[last] / after}, changed)
+        ends = [exact[x] for x in outputs], [later[x] for x in outputs]
         if any(torch.is_tensor(a) and a.shape != b.shape for a, b in zip(*ends, strict=True)):
-            ends = [exact[twin]], [alone[node]]  # Its error changed which results are selected.
+            ends = [exact[twin]], [later[twin]]  # Its error changed which results are selected.
         sensitivity = Noise().add(*ends).sqnr
         work = multiply_adds(node, example_shape)
         grid = Grid.of(operand(node)) if qdq.is_qdq(operand(node)) else None
-        shown = _histogram(alone[operands[0][0]], grid)
+        shown = _histogram(alone[first], grid if last is node else None)
         errors.append(LayerError(name_of(node), op_name(node), work, sqnr, sensitivity, *shown))
     return errors
 
@@ -101,8 +104,12 @@ def _by_name(graph: Module) -> dict[tuple[str, int], Node]:
     return layers
 
 
+def _factor(graph: Module, layer: Node, side: str) -> Tensor:
+    return (State(graph).factors or {}).get(f"{name_of(layer)}:{side}", torch.ones(()))
+
+
 def _before_qdq(x: Node) -> Node:
-    return _before_qdq(operand(x)) if qdq.is_qdq(x) else x
+    return _before_qdq(operand(x)) if qdq.is_qdq(x) or x.target is float4.ROUND else x
 
 
 def _before_smoothing(x: Node) -> Node:

@@ -17,10 +17,12 @@ from safetensors.torch import load_file
 
 import qfx
 from bench.coverage import tiny
+from qfx.data.calls import Call
 from qfx.ir.analysis.origin import name_of
 from qfx.ir.numbers import qdq
 from qfx.ir.numbers.layers import is_compressed_layer, known_value
 from qfx.ir.ops.experts import EXPERTS
+from qfx.report.layers import layer_errors
 from tests.bridges.language_models import WORDS, tokens
 from tests.models import sqnr
 
@@ -154,6 +156,14 @@ def test_smoothing_goes_into_the_norms_and_the_tensors_keep_their_names(name, tm
     assert {key.rpartition(".")[0] for key in written} == {key.rpartition(".")[0] for key in own}
     key = "model.layers.0.input_layernorm.weight"
     assert not torch.allclose(written[key], own[key], atol=0.05)
+
+
+@pytest.mark.parametrize(("target", "least"), [("gpu-w4", 15), ("gpu-fp8-dynamic", 22)])
+def test_a_report_sees_through_folded_factors_and_scales_for_tokens(target, least, tmp_path):
+    qfx.save(graph_of("llama", target), tmp_path / "a.qfx")
+    found = layer_errors(model_of("llama"), qfx.load(tmp_path / "a.qfx"), Call((), DATA[0]))
+    assert len(found) == 8 and min(x.sensitivity for x in found) > least
+    assert min(x.sqnr for x in found) > least - 6
 
 
 def test_mixed_precision_with_a_scale_for_each_token_in_bfloat16(tmp_path):

@@ -337,3 +337,12 @@ def test_a_four_bit_layer_makes_up_for_the_layers_before_it():
     first_alone = qfx.quantize(model, data, target="cpu-w4", exclude="part1")
     with torch.no_grad():
         assert sqnr(model(x), both(x)) > sqnr(model(x), first_alone(x)) + 6
+
+
+def test_four_bit_layers_may_get_rows_that_the_data_selects():
+    def selecting(x, first, second):
+        return second((y := first(x))[y[:, 0] > 0]).sum(0)
+
+    model, x = Function(selecting, nn.Linear(64, 64), nn.Linear(64, 8)).eval(), torch.randn(999, 64)
+    with torch.no_grad():
+        assert sqnr(model(x), qfx.quantize(model, x, target="cpu-w4")(x)) > 20

@@ -10,18 +10,18 @@ from torch.fx import Node
 
 from qfx.errors import Error
 from qfx.ir.analysis.origin import describe, name_of
-from qfx.ir.edit import add_call, constant_of, op_of, operand, prune, value_of
+from qfx.ir.edit import add_call, constant_of, literal, op_of, operand, prune, value_of
 from qfx.ir.module import Module
 from qfx.ir.numbers import float4, qdq
 from qfx.ir.numbers.annotations import reason_of
 from qfx.ir.numbers.compressed import Compressed
 from qfx.ir.numbers.formats import FLOAT4
 from qfx.ir.numbers.grid import Grid
-from qfx.ir.numbers.layers import known_value
+from qfx.ir.numbers.layers import around_token_scales, known_value
 from qfx.ir.numbers.pairs import add_dequantize, add_parameters
 from qfx.ir.numbers.reasons import SMOOTHING
 from qfx.ir.numbers.spec import Spec
-from qfx.ir.roles import is_lookup, is_product, role_of
+from qfx.ir.roles import WEIGHTED, is_lookup, is_product, role_of
 from qfx.passes.quantize import per_token
 
 aten = torch.ops.aten
@@ -78,10 +78,10 @@ def layers_in(graph: Module, model: nn.Module) -> dict[str, Layer]:
     """It raises an Error if the graph rounds or scales anything that these do not say."""
     found, covered = dict[str, Layer](), set[Node]()
     for key, node, position in _named(graph, model):
-        given, scaled = _input_of(node) if role_of(node) == "linear" else (None, node)
+        given = _input_of(node) if role_of(node) == "linear" else None
         if key in found and found[key].input != given:
             raise unfit(f"{describe(node)} is called twice, with two scales for its input")
-        found[key] = Layer(_weight_of(operand(node, position)), given, _bias_of(node, scaled))
+        found[key] = Layer(_weight_of(operand(node, position)), given, _bias_of(node))
         covered |= {node} if given else set()
     for node in graph.graph.nodes:
         if reason_of(node) == SMOOTHING:
@@ -108,26 +108,22 @@ def _weight_of(x: Node) -> Tensor | Compressed:
     return Compressed(packed.cpu(), tuple(value_of(x).shape), grid)
 
 
-def _input_of(layer: Node) -> tuple[Input | None, Node]:
-    """Also the node with the layer's result, which a scale for each token comes before."""
-    x = operand(layer)
-    if x.target is float4.ROUND:
-        return Input(FLOAT4, global_scale=x.args[1]), layer  # type: ignore[arg-type]
+def _input_of(layer: Node) -> Input | None:
+    if (x := operand(layer)).target is float4.ROUND:
+        return Input(FLOAT4, global_scale=literal(x, 1))
     grid = Grid.of(x) if qdq.is_dequantize(x) else None
-    if not grid or grid.axis is not None:
-        return None, layer
-    if (grid.qmin, grid.qmax) != (grid.format.min, grid.format.max):
-        return None, layer
-    source, user = operand(operand(x)), next(iter(layer.users))
-    if op_of(source) is aten.div and op_of(user) is aten.mul and user.args[1] is source.args[1]:
-        return Input(grid.dtype), user
-    return Input(grid.dtype, float(grid.scale), int(grid.zero_point)), layer
+    whole = grid and (grid.qmin, grid.qmax) == (grid.format.min, grid.format.max)
+    if not (grid and whole) or grid.axis is not None:
+        return None
+    if around_token_scales(layer):
+        return Input(grid.dtype)
+    return Input(grid.dtype, float(grid.scale), int(grid.zero_point))
 
 
-def _bias_of(layer: Node, scaled: Node) -> Tensor | None:
-    bias = layer.args[2] if role_of(layer) in ("linear", "conv", "conv_transpose") else None
-    for user in scaled.users if scaled is not layer else ():
-        bias = user.args[1] if op_of(user) is aten.add and name_of(user) == name_of(layer) else bias
+def _bias_of(layer: Node) -> Tensor | None:
+    bias = layer.args[2] if role_of(layer) in WEIGHTED else None
+    if (ends := around_token_scales(layer)) and op_of(ends[1]) is aten.add:
+        bias = ends[1].args[1]
     value = known_value(bias)
     return None if value is None else value.cpu()
 

@@ -2,14 +2,17 @@
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from qfx.ir.edit import arguments, constant_of, operand, value_of
+from qfx.ir.analysis.origin import name_of
+from qfx.ir.edit import arguments, constant_of, op_of, operand, value_of
 from qfx.ir.numbers import qdq
 from qfx.ir.numbers.grid import Grid
 from qfx.ir.roles import is_product, role_of
 
+aten = torch.ops.aten
 _NO_SCORES = "it has no kernel for attention with a quantized query and key"
 
 
@@ -39,6 +42,18 @@ def is_quantized_layer(node: Node) -> bool:
     """Whether it multiplies two quantized operands, in formats that one kernel may take."""
     both = is_product(node) and all(map(qdq.is_dequantize, node.args[:2]))
     return both and not is_compressed_layer(node)
+
+
+def around_token_scales(layer: Node) -> tuple[Node, Node] | None:
+    """For a layer with a scale for each token: its float input, and its result with any bias."""
+    source = operand(operand(layer)) if qdq.is_dequantize(layer.args[0]) else None
+    source, users = operand(source) if source and qdq.is_quantize(source) else None, [*layer.users]
+    if not (source and op_of(source) is aten.div and len(users) == 1):
+        return None
+    if op_of(result := users[0]) is not aten.mul or result.args[1] is not source.args[1]:
+        return None
+    added = (x for x in result.users if op_of(x) is aten.add and name_of(x) == name_of(layer))
+    return operand(source), next(added, result)
 
 
 def has_quantized_scores(node: Node) -> bool:

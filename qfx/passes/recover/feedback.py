@@ -101,7 +101,8 @@ class Feedback:
 
         if drift:
             drift.solve(sums[0].diagonal_scatter((diagonal + damping(_PRIOR_OF_DRIFT))[0]), sharded)
-        diagonal += damping(_PRIOR_IN_4_BITS if layer.observer.spec.format.packed else _PRIOR)
+        narrow = layer.weight.ndim == 2 and layer.observer.spec.format.packed
+        diagonal += damping(_PRIOR_IN_4_BITS if narrow else _PRIOR)
         width = 2 if rounds_in_pairs(layer) else 1  # The two of a pair must stay together.
         first = diagonal.sum(0).view(-1, width).sum(1).argsort(descending=True, stable=True)
         order = (first[:, None] * width + torch.arange(width, device=first.device)).flatten()

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 from torch import Tensor
 from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from qfx.ir.edit import operand
+from qfx.ir.edit import operand, value_of
 from qfx.ir.numbers.compressed import Compressed
 from qfx.ir.roles import WEIGHTED, role_of
 from qfx.passes import distributed
@@ -106,8 +107,12 @@ def _early(graph: GraphModule, found: Sequence[Layer], depth: int) -> list[Layer
 
 
 def _drifts(layer: Layer) -> bool:
-    """In 8 bits, the errors of earlier layers are too small to be worth a second run."""
-    return layer.weight.ndim == 2 and layer.observer.spec.format.packed and not layer.input_grid
+    """In 8 bits, the errors of earlier layers are too small to be worth a second run.
+
+    Rows that the data selects may be other ones in that run.
+    """
+    packed = layer.weight.ndim == 2 and layer.observer.spec.format.packed
+    return packed and not (layer.input_grid or free_unbacked_symbols(value_of(layer.node)))
 
 
 def _is_compensated(layer: Layer) -> bool:

@@ -21,7 +21,7 @@ from qfx.ir.state import State
 from qfx.passes import distributed
 from qfx.passes.recover.channel_scales import Channels, Layers, for_both, for_weights
 from qfx.passes.recover.quotient import Quotient
-from qfx.passes.recover.sources import Source, source_of
+from qfx.passes.recover.sources import Source, note_factor, source_of
 from qfx.passes.running import DataPass, watch
 from qfx.passes.weights import constant_parameters, set_parameters
 
@@ -89,7 +89,8 @@ class SmoothQuant(DataPass):
             channels = functools.reduce(Channels.merge, parts)
             layers = {node: both for node in nodes if (both := constant_parameters(node))}
             folds = axis == -1 and must_fold
-            if not (before := folds and source_of(x, layers)) and folds:
+            before = source_of(x, layers) if folds else None
+            if folds and not before:
                 continue
             channels = dataclasses.replace(channels, padded=True) if folds else channels
             source = None if axis == -1 else _source(x, layers)
@@ -158,6 +159,7 @@ def _smooth_linears(
     factor = (1 / scale).to(dtype := value_of(operand(first)).dtype)
     if isinstance(x, Source):
         x.rescale(factor, lazily=lazily)
+        note_factor(layers, "input", factor)
         x = operand(first)
     else:
         x = _inserted(aten.mul.Tensor, x, first, "factor", factor)
@@ -178,6 +180,8 @@ def _smooth_convs(x: Node, layers: Layers, scale: Tensor, source: Node | None) -
     if source and (both := constant_parameters(source)):
         bias = None if both[1] is None else both[1] * factor.flatten()
         set_parameters(source, f"{name_of(source)}.smoothed", both[0] * factor, bias)
+        note_factor([source], "result", factor[..., 0])
+        note_factor(layers, "input", factor[..., 0])
     else:
         x = _inserted(aten.mul.Tensor, x, first, "factor", factor[..., 0])
     for layer, (weight, bias) in layers.items():

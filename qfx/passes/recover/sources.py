@@ -37,6 +37,14 @@ class Source(NamedTuple):
             weight = Quotient(weight, 1 / rows[:, None]) if lazily else weight * rows[:, None]
             prefix = f"{name_of(self.node)}.smoothed"
             set_parameters(self.node, prefix, weight, None if bias is None else bias * rows)
+            note_factor([self.node], "result", rows)
+
+
+def note_factor(layers: Collection[Node], side: str, factor: Tensor) -> None:
+    """For reports, which set each layer beside the float model's."""
+    state = State(owner_of(next(iter(layers))))
+    known, keys = state.factors or {}, (f"{name_of(layer)}:{side}" for layer in layers)
+    state.factors = {**known, **{key: factor.cpu() * known.get(key, 1) for key in keys}}
 
 
 def source_of(x: Node, users: Collection[Node]) -> Source | None:
