@@ -51,6 +51,7 @@ def with_compressor(method: str, observer: str | None, model, tokenizer, rows, f
     from llmcompressor.modifiers.quantization import QuantizationModifier
     from llmcompressor.modifiers.transform.awq import AWQModifier
 
+    torch.Tensor.pin_memory = lambda x: x  # Its AWQ pins memory, which needs a GPU.
     scheme = preset_name_to_scheme("NVFP4" if method == "nvfp4" else "W4A16_ASYM", ["Linear"])
     scheme.weights.group_size = 16 if method == "nvfp4" else BLOCK
     scheme.weights.observer = observer or scheme.weights.observer
