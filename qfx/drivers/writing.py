@@ -10,13 +10,13 @@ from qfx.data.calls import Call
 from qfx.errors import progress
 from qfx.ir.module import Module
 
-_SAMPLES, _TIMES, _MOST_TOKENS = 128, 2, 2**16
+_SAMPLES, _TIMES, _MOST_TOKENS = 128, 1.5, 2**16
 _PROMPT, _LONGEST, _AT_ONCE, _IN_A_BATCH = 8, 128, 64, 8
 _IDS = "input_ids"
 
 
 def with_own_text(graph: Module, batches: Batches) -> Batches | None:
-    """The first samples, and twice as many tokens that continue pieces of them.
+    """The first samples, and one and a half times as many tokens that continue pieces of them.
 
     None for any model but a decoder with a cache, and for data with hardly any tokens.
     """
@@ -33,7 +33,7 @@ def with_own_text(graph: Module, batches: Batches) -> Batches | None:
         )
         pieces += ids.flatten()[: ids.numel() // _PROMPT * _PROMPT].view(-1, _PROMPT)
     length = min(_LONGEST, interface.longest(_IDS) or _LONGEST)
-    count = min(_TIMES * len(pieces) * _PROMPT, _MOST_TOKENS) // length
+    count = min(int(_TIMES * len(pieces) * _PROMPT), _MOST_TOKENS) // length
     if not count or length <= _PROMPT or "decoder_input_ids" in names:
         return None
     progress.info("Writing more calibration text")

@@ -187,7 +187,7 @@ def test_a_quantized_encoder_fits_a_pipeline_after_save_and_load(tmp_path):
     assert type(fast(ids, return_dict=False)) is tuple
     with pytest.raises(qfx.Error, match="output_hidden_states"):
         fast(ids, output_hidden_states=True)
-    assert not hasattr(fast, "generate") and not hasattr(fast, "save_pretrained")
+    assert not hasattr(fast, "generate") and not hasattr(fast, "push_to_hub")
 
 
 @pytest.mark.parametrize("name, limit", [("gpt2", LIMIT), ("roberta", LIMIT - 2)])

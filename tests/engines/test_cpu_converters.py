@@ -40,6 +40,7 @@ def test_the_cases_use_every_converter(monkeypatch):
     graphs += [harness.quantized("linear", x) for x in ("cpu", "cpu-dynamic", "tensorrt-fp8")]
     recurrent = qfx.capture(tiny.decoder("mamba"), tokens())
     graphs += [qfx.lower(x).graph for x in (recurrent, qfx.capture(Experts(), torch.ones(3, 64)))]
+    graphs += [qfx.quantize(torch.nn.Linear(16, 4), torch.ones(2, 16), target="nvfp4", effort=0)]
     unused = set(CONVERTERS)
 
     def counted(op, convert):

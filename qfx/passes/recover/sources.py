@@ -17,7 +17,8 @@ from qfx.passes.recover.quotient import Quotient
 from qfx.passes.weights import constant_parameters, free, set_parameters
 
 aten = torch.ops.aten
-_PASSING = (aten.to, aten._to_copy, aten.clone, aten.contiguous, aten.reshape, aten.relu)
+_PASSING = {aten.to, aten._to_copy, aten.type_as, aten.clone, aten.contiguous}
+_PASSING |= {aten.reshape, aten.relu}
 _NORMS: dict[object, tuple[int, ...]] = {aten.layer_norm: (2, 3), aten.rms_norm: (2,)}
 
 
