@@ -89,18 +89,16 @@ def _untie(model: Anything, layers: dict[str, Layer]) -> list[str]:
     tied = collections.defaultdict[int, list[str]](list)
     for key, x in model.state_dict(keep_vars=True).items():
         tied[id(x)].append(key)
-    keys = []
     for group in tied.values():
         found = [layers[key] for key in group if key in layers]
         layers.update({key: found[0] for key in group if found and key not in layers})
         if len(found) > 1 and any(x.input or not x.reals().equal(found[0].reals()) for x in found):
             model.config.tie_word_embeddings = False
-        keys.append(group)
     apart = getattr(model.config, "tie_word_embeddings", None) is False
-    for first, *others in keys if not apart else ():
+    for first, *others in () if apart else tied.values():
         if others and first in layers:  # No loader ties a packed table.
             layers[first] = Layer(layers[first].reals())
-    return [key for group in keys for key in (group if apart else group[:1])]
+    return [key for group in tied.values() for key in (group if apart else group[:1])]
 
 
 def _held(model: nn.Module, layers: Mapping[str, Layer]) -> dict[str, list[Piece]]:

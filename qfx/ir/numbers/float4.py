@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from qfx.ir.numbers.formats import FLOAT4, format_of
+from qfx.ir.ops.library import define
 
 NVFP4, MXFP4 = 16, 32
 VALUES, SCALES = format_of(FLOAT4), format_of(torch.float8_e4m3fn)
@@ -36,9 +37,5 @@ def rounded(x: Tensor, global_scale: float | None) -> Tensor:
     return VALUES.round(blocks / scale).mul_(scale).flatten(-2).to(x.dtype).contiguous()
 
 
-_LIBRARY = torch.library.Library("qfx", "FRAGMENT")
-_LIBRARY.define("round_to_float4(Tensor input, float? global_scale) -> Tensor")
-_LIBRARY.impl("round_to_float4", rounded, "CompositeExplicitAutograd")
-_LIBRARY.impl("round_to_float4", torch.library.fallthrough_kernel, "Autograd")
-torch.library.register_fake("qfx::round_to_float4", rounded, lib=_LIBRARY)
+define("round_to_float4(Tensor input, float? global_scale) -> Tensor", rounded, rounded)
 ROUND = torch.ops.qfx.round_to_float4.default

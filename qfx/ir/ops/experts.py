@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from qfx.ir.ops.library import define
 from qfx.ir.types import Function
 
 
@@ -32,11 +33,7 @@ def _empty(x: Tensor, weight: Tensor, chosen: Tensor, count: int) -> Tensor:
     return x.new_empty(*chosen.shape, weight.shape[0] // count)
 
 
-_LIBRARY = torch.library.Library("qfx", "FRAGMENT")
-_LIBRARY.define("experts(Tensor input, Tensor weight, Tensor chosen, int count) -> Tensor")
-_LIBRARY.impl("experts", _experts, "CompositeExplicitAutograd")
-_LIBRARY.impl("experts", torch.library.fallthrough_kernel, "Autograd")
-torch.library.register_fake("qfx::experts", _empty, lib=_LIBRARY)
+define("experts(Tensor input, Tensor weight, Tensor chosen, int count) -> Tensor", _experts, _empty)
 
 EXPERTS = torch.ops.qfx.experts.default
 """From (tokens, 1 or choices, inputs) to (tokens, choices, outputs), by (tokens, choices) indices.

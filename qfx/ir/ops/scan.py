@@ -17,6 +17,7 @@ from torch.fx.node import map_aggregate
 
 from qfx.ir import private
 from qfx.ir.edit import literal
+from qfx.ir.ops.library import define
 from qfx.ir.types import Runtime
 
 aten = torch.ops.aten
@@ -116,9 +117,5 @@ def _empty(
     return [*(x.new_empty(x.shape) for x in state), *made]
 
 
-_LIBRARY = torch.library.Library("qfx", "FRAGMENT")
-_LIBRARY.define("scan(str body, Tensor[] state, Tensor[] steps, Tensor[] fixed) -> Tensor[]")
-_LIBRARY.impl("scan", _scan, "CompositeExplicitAutograd")
-_LIBRARY.impl("scan", torch.library.fallthrough_kernel, "Autograd")
-torch.library.register_fake("qfx::scan", _empty, lib=_LIBRARY)
+define("scan(str body, Tensor[] state, Tensor[] steps, Tensor[] fixed) -> Tensor[]", _scan, _empty)
 SCAN = torch.ops.qfx.scan.default
